@@ -1,0 +1,115 @@
+"""The loss in plain PyTorch, on `[rows, M]` logits: the CPU path, and the yardstick for the kernels.
+
+Equation numbers are those of the MCL-GAN paper.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, relu
+
+from fastmcl.loss.config import DISCRIMINATOR_TERMS, Kind, LossConfig
+
+Terms = dict[str, Tensor]
+
+
+def real_loss(s: Tensor, kind: Kind) -> Tensor:
+    if kind == "bce":
+        return -logsigmoid(s)
+    return (s - 1).square() if kind == "lsgan" else relu(1 - s)
+
+
+def fake_loss(s: Tensor, kind: Kind) -> Tensor:
+    return s.square() if kind == "lsgan" else real_loss(-s, kind)
+
+
+def fooling_loss(s: Tensor, kind: Kind) -> Tensor:
+    return -s if kind == "hinge" else real_loss(s, kind)
+
+
+def soft_loss(s: Tensor, kind: Kind) -> Tensor:
+    return (s - 0.5).square() if kind == "lsgan" else -(logsigmoid(s) + logsigmoid(-s)) / 2
+
+
+def top_heads(s: Tensor, experts: int) -> Tensor:
+    """Each row's experts, best first, along dimension 1. A tie goes to the lower index, which topk does not promise."""
+    if experts == 1:
+        return s.argmax(dim=1, keepdim=True)
+    return s.detach().sort(dim=1, descending=True, stable=True).indices[:, :experts]
+
+
+def expert_mask(s: Tensor, experts: int) -> Tensor:
+    return torch.zeros_like(s).scatter(1, top_heads(s, experts), 1.0)
+
+
+def label_mask(s: Tensor, labels: Tensor) -> Tensor:
+    return (labels[:, None] == torch.arange(s.shape[1], device=s.device)).to(s.dtype)
+
+
+def log_mean_choice(s: Tensor, tau: float) -> Tensor:
+    """log q. In log space a starved head keeps the gradient that revives it."""
+    shifted = (s - s.detach().amax(dim=1, keepdim=True)) / tau
+    return shifted.log_softmax(dim=1).logsumexp(dim=0) - math.log(s.shape[0])
+
+
+def balance(log_target: Tensor | None, log_share: Tensor) -> Tensor:
+    """KL(target ‖ share), equations 8 and 9. No target means the uniform one."""
+    if log_target is None:
+        return -log_share.mean() - math.log(log_share.shape[0])
+    log_target = log_target.to(log_share.dtype)
+    target = log_target.exp()
+    return (target * torch.where(target == 0, 0.0, log_target - log_share)).sum()
+
+
+def _reduce(values: Tensor, divisor: int, config: LossConfig) -> Tensor:
+    return values.sum() / divisor if config.reduction == "mean" else values.sum()
+
+
+def discriminator_terms(
+    real: Tensor | None, fake: Tensor | None, config: LossConfig, labels: Tensor | None
+) -> tuple[Terms, Tensor, Tensor]:
+    """The unweighted terms, log q and the counts. The terms of an absent half are zero."""
+    present = real if real is not None else fake
+    assert present is not None
+    heads = present.shape[1]
+    terms = dict.fromkeys(DISCRIMINATOR_TERMS, present.new_zeros(()))
+    if fake is not None:
+        terms["fake"] = _reduce(fake_loss(fake, config.kind), fake.numel(), config)  # equation 4
+        terms["lcnn_fake"] = _reduce(fake.square(), fake.numel(), config)
+    if real is None:
+        return terms, present.new_full((heads,), -math.log(heads)), present.new_zeros(heads, dtype=torch.int64)
+
+    rows = real.shape[0]
+    v = expert_mask(real, config.experts) if labels is None else label_mask(real, labels)
+    log_q = log_mean_choice(real, config.tau)
+    terms["expert"] = _reduce(v * real_loss(real, config.kind), rows * config.experts, config)  # equation 3
+    terms["non_expert"] = _reduce((1 - v) * soft_loss(real, config.kind), rows, config)  # equation 6
+    terms["balance"] = balance(None, log_q)
+    terms["sparsity"] = _reduce(real.sigmoid(), rows, config)
+    terms["lcnn_real"] = _reduce(real.square(), real.numel(), config)
+    if labels is not None:
+        terms["expert"] = terms["expert"] + torch.where(((labels < 0) | (labels >= heads)).any(), math.nan, 0.0)
+    return terms, log_q, v.sum(dim=0, dtype=torch.int64)
+
+
+def generator_terms(fake: Tensor, config: LossConfig, log_q: Tensor | None) -> tuple[Terms, Tensor, Tensor]:
+    """The unweighted terms, log o and the counts."""
+    rows = fake.shape[0]
+    v = expert_mask(fake, config.experts)
+    log_o = log_mean_choice(fake, config.tau)
+    terms = {
+        "expert": _reduce(v * fooling_loss(fake, config.kind), rows * config.experts, config),  # equation 5
+        "non_expert": _reduce((1 - v) * soft_loss(fake, config.kind), rows, config),  # equation 7
+        "balance": balance(log_q, log_o),
+    }
+    return terms, log_o, v.sum(dim=0, dtype=torch.int64)
+
+
+def total(terms: Terms, config: LossConfig, beta: float | Tensor, lcnn_scale: float | Tensor) -> Tensor:
+    """Equation 10, and for the discriminator the L1 and LCNN terms."""
+    loss = terms["expert"] + config.alpha * terms["non_expert"] + beta * terms["balance"]
+    if "fake" not in terms:
+        return loss
+    lcnn = config.lcnn_real * terms["lcnn_real"] + config.lcnn_fake * terms["lcnn_fake"]
+    return loss + terms["fake"] + config.gamma * terms["sparsity"] + lcnn_scale * lcnn

@@ -1,0 +1,107 @@
+"""How the kernels address, round and multiply tiles of rows."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+_EMULATE_BF16 = tl.constexpr(INTERPRETED)
+
+# A constant, not the card's SM count, so that the order of every sum is the same on every card.
+FULL_GRID = 512
+
+
+class Layout(NamedTuple):
+    """Row `r` is position `r % positions` of sample `r // positions`."""
+
+    rows: int
+    positions: int
+    sample_stride: int
+    column_stride: int
+    position_stride: int
+
+
+class Rows(NamedTuple):
+    """A set of rows as a kernel sees it. An absent set has no data."""
+
+    data: Tensor | None
+    layout: Layout
+
+    @staticmethod
+    def of(tensor: Tensor | None) -> "Rows":
+        """Describe `[N, C]` or `[N, C, positions]`, with any strides."""
+        if tensor is None:
+            return Rows(None, Layout(0, 1, 0, 0, 0))
+        if tensor.ndim == 2:
+            return Rows(tensor, Layout(tensor.shape[0], 1, tensor.stride(0), tensor.stride(1), 0))
+        samples, _, positions = tensor.shape
+        return Rows(tensor, Layout(samples * positions, positions, *tensor.stride()))
+
+
+# Triton's own versions of these two cost microseconds a call on the host.
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def share_tiles(ranked: Rows, plain: Rows, block_rows: int, programs: int) -> tuple[int, int, int]:
+    """Deal the row tiles to at most `programs`: (programs used, ranked tiles each, plain tiles each).
+
+    The tile counts are compile-time loop bounds, so they are rounded to powers of two to keep recompiles rare.
+    """
+    tiles = [ceil_div(rows.layout.rows, block_rows) for rows in (ranked, plain)]
+    each = [power_of_two(ceil_div(count, programs)) for count in tiles]
+    return max(ceil_div(tiles[0], each[0]), ceil_div(tiles[1], each[1])), each[0], each[1]
+
+
+@triton.jit
+def tile_indices(tile: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The indices that a tile covers, wide enough for offsets past 2**31."""
+    return tl.cast(tile, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def addresses(data: tl.tensor, layout: Layout, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    starts = (rows // layout.positions) * layout.sample_stride + (rows % layout.positions) * layout.position_stride
+    return data + starts[:, None] + columns.to(tl.int64)[None, :] * layout.column_stride
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round fp32 to nearest even. The interpreter would truncate to bf16, so there the bits are rounded by hand."""
+    if _EMULATE_BF16 and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        rounded = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        rounded = x.to(dtype)
+    return rounded
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b`, accumulated in fp32 and never through TF32."""
+    if _EMULATE_BF16:
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def load_weight(
+    weight: tl.tensor,
+    layout: Layout,
+    heads: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """A `[heads, columns]` tile of the heads' weight, rounded to the features' type."""
+    inside = (heads < layout.rows)[:, None] & (columns < width)[None, :]
+    tile = tl.load(addresses(weight, layout, heads.to(tl.int64), columns), mask=inside, other=0.0)
+    return narrow(tile.to(tl.float32), dtype)

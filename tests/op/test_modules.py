@@ -1,0 +1,105 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastmcl import LossConfig, MCLHead, MCLLoss, discriminator_loss, generator_loss
+
+REAL, FAKE = torch.randn(2, 6, 8, generator=torch.Generator().manual_seed(1))
+
+
+def test_starts_as_a_linear_layer_would():
+    torch.manual_seed(3)
+    linear = nn.Linear(8, 4)
+    torch.manual_seed(3)
+    head = MCLHead(8, 4)
+    torch.testing.assert_close(dict(head.named_parameters()), dict(linear.named_parameters()), rtol=0, atol=0)
+    torch.testing.assert_close(head(REAL), linear(REAL))
+    assert MCLHead(8, 4, bias=False).bias is None
+
+
+def test_remembers_q_only_from_real_rows_in_training():
+    head = MCLHead(8, 4)
+    uniform = generator_loss(FAKE, head.weight, head.bias).loss
+    torch.testing.assert_close(head.generator_loss(FAKE).loss, uniform)
+
+    log_q = head.discriminator_loss(REAL, FAKE).log_share
+    head.discriminator_loss(None, FAKE)
+    head.eval().discriminator_loss(FAKE, REAL)
+    assert torch.equal(head.state_dict()["log_share"], log_q)
+    assert head.generator_loss(FAKE).loss == generator_loss(FAKE, head.weight, head.bias, log_share=log_q).loss
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_both_losses_may_be_built_before_one_backward(backend, device):
+    heads = nn.ModuleList(MCLHead(8, count, backend=backend) for count in (2, 5)).to(device)
+    real, fake = REAL.to(device), FAKE.to(device)
+    sum(head.generator_loss(fake).loss + head.discriminator_loss(real, fake).loss for head in heads).backward()
+    for head in heads:
+        weight, bias = head.weight.detach().requires_grad_(), head.bias.detach()
+        (generator_loss(fake, weight, bias).loss + discriminator_loss(real, fake, weight, bias).loss).backward()
+        torch.testing.assert_close(head.weight.grad, weight.grad)
+
+
+@pytest.mark.parametrize("normalise", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_applies_to_the_losses(normalise, device):
+    head = normalise(MCLHead(8, 4, backend="triton")).to(device)
+    (raw,) = (parameter for parameter in head.parameters() if parameter.ndim == 2)
+    raw.detach().mul_(50)
+    real, fake = REAL.to(device), FAKE.to(device)
+    for _ in range(60):
+        loss = head.discriminator_loss(real, fake).loss
+    expected = discriminator_loss(real, fake, raw / torch.linalg.matrix_norm(raw, 2), head.bias, backend="torch").loss
+    torch.testing.assert_close(loss, expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(*(torch.autograd.grad(x, raw) for x in (loss, expected)), rtol=1e-2, atol=1e-5)
+
+
+def test_score_and_assign_on_patches():
+    head = MCLHead(8, 4, LossConfig(experts=2))
+    features = torch.randn(3, 8, 2, 5)
+    logits = F.conv2d(features, head.weight[..., None, None], head.bias)
+    best = logits.topk(2, dim=1)
+    torch.testing.assert_close(head(features), logits)
+    torch.testing.assert_close(head.score(features), best.values.mean(1))
+    assert torch.equal(head.assign(features), best.indices)
+
+
+def test_score_is_twice_differentiable():
+    head = MCLHead(8, 4, LossConfig(experts=2)).double()
+
+    inputs = REAL.double().requires_grad_(), head.weight  # The check moves the head's own weight in place.
+    assert torch.autograd.gradgradcheck(lambda features, _: head.score(features.tanh()), inputs)
+
+
+def test_the_weightless_module_takes_logits():
+    head, criterion = MCLHead(8, 4), MCLLoss(4)
+    assert list(criterion.parameters()) == []
+    expected = head.discriminator_loss(REAL, FAKE).loss, head.generator_loss(FAKE).loss
+    results = criterion.discriminator_loss(head(REAL), head(FAKE)).loss, criterion.generator_loss(head(FAKE)).loss
+    torch.testing.assert_close(results, expected)
+    with pytest.raises(ValueError, match="heads is 4"):
+        criterion.generator_loss(FAKE)
+
+
+def test_a_compiled_head_still_remembers_q(device):
+    head = MCLHead(8, 4, backend="triton").to(device)
+    twin = copy.deepcopy(head)
+
+    def losses(module):
+        real, fake = REAL.to(device), FAKE.to(device)
+        return module.discriminator_loss(real, fake).loss + module.generator_loss(fake).loss
+
+    torch.compile(losses, fullgraph=True)(head).backward()
+    losses(twin).backward()
+    torch.testing.assert_close((head.log_share, head.weight.grad), (twin.log_share, twin.weight.grad))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "culprit"),
+    [((8, 0), "heads"), ((8, 257), "heads"), ((0, 4), "in_features"), ((8, 2, LossConfig(experts=3)), "experts")],
+)
+def test_bad_sizes_are_named(arguments, culprit):
+    with pytest.raises(ValueError, match=f"^{culprit}"):
+        MCLHead(*arguments)
