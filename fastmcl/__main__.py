@@ -1,0 +1,3 @@
+from fastmcl.cli.app import main
+
+main()

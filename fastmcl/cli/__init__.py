@@ -1,0 +1,1 @@
+"""The commands: arguments in, rich output out."""

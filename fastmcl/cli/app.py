@@ -1,0 +1,31 @@
+"""The `fastmcl` program."""
+
+import sys
+
+import torch
+from typer import Typer
+
+from fastmcl.cli import artifacts, judge, terminal, train
+from fastmcl.errors import FastmclError, UserError
+
+app = Typer(
+    help="Train GANs that do not drop modes.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+app.command()(train.train)
+app.command()(artifacts.sample)
+app.command("eval")(judge.evaluate)
+app.command()(judge.report)
+app.command()(artifacts.export)
+app.command()(artifacts.pack)
+app.command()(train.presets)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fastmcl")
+    except FastmclError as error:
+        terminal.complain(str(error))
+        sys.exit(error.exit_status)
+    except torch.OutOfMemoryError as error:
+        terminal.complain(f"the GPU's memory is full; raise train.accumulate or lower the batch. {error}")
+        sys.exit(UserError.exit_status)

@@ -1,0 +1,123 @@
+"""A run as it goes: a live panel on a terminal, and plain lines elsewhere."""
+
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from fastmcl.cli import terminal
+from fastmcl.cli.tables import print_profile, score_line
+from fastmcl.metrics.heads import dead_heads
+from fastmcl.training.observer import Observer
+from fastmcl.training.profiling import Profile
+
+SHARE = "discriminator.share"
+# Shares are judged over at least this many steps: the first few are always uneven, and a few batches are noisy.
+STEPS_TO_JUDGE_HEADS = 100
+
+
+def _terms(record: dict[str, Any]) -> dict[str, str]:
+    """Each phase's loss and terms, as one line."""
+    lines: dict[str, list[str]] = {}
+    for key, value in record.items():
+        phase, _, name = key.partition(".")
+        if name and isinstance(value, float):
+            lines.setdefault(phase, []).append(f"{name} {value:.3g}")
+    return {phase: "  ".join(terms) for phase, terms in lines.items()}
+
+
+def _percentages(shares: list[float]) -> str:
+    return " ".join(f"{share:.0%}" for share in shares)
+
+
+class Display(Observer):
+    def __init__(self) -> None:
+        self._decoding = terminal.Counter("decoding")
+        self._spinner: Spinner | None = None
+        self._step = self._total = self._logged_at = 0
+        self._record: dict[str, Any] = {}
+        self._dead: list[int] = []
+        self._window, self._window_steps = np.zeros(()), 0
+        self._live = Live(console=terminal.out, get_renderable=self._render, refresh_per_second=4, transient=True)
+
+    def close(self) -> None:
+        self._decoding.close()
+        self._live.stop()
+
+    def note(self, text: str) -> None:
+        terminal.say(text)
+
+    def warn(self, text: str) -> None:
+        terminal.warn(text)
+
+    def decoding(self, done: int, total: int) -> None:
+        self._decoding(done, total)
+
+    def busy(self, activity: str) -> None:
+        if terminal.out.is_terminal:
+            self._spinner = Spinner("dots", Text(f"{activity}…"))
+            self._live.start()
+        else:
+            terminal.say(f"{activity}…")
+
+    def profiled(self, profile: Profile) -> None:
+        print_profile(profile)
+
+    def stepped(self, step: int, total: int) -> None:
+        if not self._total:
+            self._logged_at = step
+        self._step, self._total, self._spinner = step, total, None
+
+    def logged(self, record: dict[str, Any]) -> None:
+        self._record = record
+        if not terminal.out.is_terminal:
+            parts = [self._pace(), *(f"{phase}: {terms}" for phase, terms in _terms(record).items())]
+            terminal.say(" | ".join(parts + ([f"heads {_percentages(record[SHARE])}"] if SHARE in record else [])))
+        if "scores" in record:
+            terminal.say(f"scores at step {record['step']}: {score_line(record['scores'])}")
+        if SHARE in record:
+            self._watch_heads(np.array(record[SHARE]), record["step"])
+
+    def _watch_heads(self, shares: np.ndarray, step: int) -> None:
+        steps, self._logged_at = step - self._logged_at, step
+        self._window, self._window_steps = self._window + shares * steps, self._window_steps + steps
+        if self._window_steps < STEPS_TO_JUDGE_HEADS:
+            return
+        dead, self._window, self._window_steps = dead_heads(self._window), np.zeros(()), 0
+        if len(dead) > len(self._dead):
+            names = ", ".join(map(str, dead))
+            self.warn(
+                f"{len(dead)} of {len(shares)} heads have died by step {step} (head {names}): they are the expert of "
+                "almost no real sample. A higher loss.beta_d or a lower loss.tau keeps more in use"
+            )
+        elif self._dead and not dead:
+            self.note(f"all {len(shares)} heads are in use again at step {step}")
+        if len(dead) > len(self._dead) or not dead:
+            self._dead = dead
+
+    def _pace(self) -> str:
+        pace = f"step {self._step}/{self._total}"
+        if self._record:
+            left = timedelta(seconds=round((self._total - self._step) * self._record["ms_per_step"] / 1000))
+            pace += f"  {self._record['images_per_second']:,.0f} images/s  {left} left"
+        return pace
+
+    def _render(self) -> RenderableType:
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="bold", no_wrap=True)
+        for phase, terms in _terms(self._record).items():
+            table.add_row(phase, terms)
+        if shares := self._record.get(SHARE):
+            dead = dead_heads(np.array(shares))
+            cells = (Text(f"{share:.0%}", "red" if head in dead else "green") for head, share in enumerate(shares))
+            table.add_row("heads", Text(" ").join(cells))
+        progress = Table.grid(padding=(0, 2))
+        if self._total:
+            progress.add_row(ProgressBar(self._total, self._step, width=28), self._pace())
+        return Group(progress, table, *([self._spinner] if self._spinner else []))

@@ -1,0 +1,174 @@
+"""A run's settings: their types, defaults and limits."""
+
+import dataclasses
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from fastmcl.loss.config import MAX_HEADS, Backend, Kind, LossConfig, Reduction
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Weight = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Switch = bool | Literal["auto"]
+Dataset = Literal["", "ring", "mnist", "fashion-mnist", "cifar10", "svhn"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class DataSettings(Section):
+    path: str = ""
+    """A folder, zip or array file."""
+    dataset: Dataset = ""
+    """What to make or download when there is no path."""
+    size: Count = 32
+    """Side of the training images, in pixels."""
+    channels: Annotated[int, Field(ge=1, le=3)] = 3
+    """1 for grey, 3 for colour."""
+    cache: str = ""
+    """Folder for decoded and downloaded sets; by default $FASTMCL_CACHE, or else ~/.cache/fastmcl."""
+    placement: Literal["auto", "device", "stream"] = "auto"
+    """Hold the set on the device, or stream it from a memory map."""
+
+
+class ModelSettings(Section):
+    kind: Literal["mlp", "image-mlp", "dcgan"] = "dcgan"
+    """The plain MLP takes points, and the others take images."""
+    heads: Annotated[int, Field(ge=1, le=MAX_HEADS)] = 10
+    """M: the discriminator's heads, or GMAN's separate discriminators."""
+    width: Count = 64
+    """DCGAN's base channel count, or the MLP's hidden size."""
+    depth: Count = 3
+    """The MLP's hidden layers."""
+    latent: Count = 100
+    """Size of the generator's noise."""
+    spectral_norm: bool = False
+    """Normalise every discriminator layer, the heads included, in place of BatchNorm."""
+
+
+class LossSettings(Section):
+    """`backend`, and the fields of `LossConfig`."""
+
+    backend: Backend = "auto"
+    kind: Kind = LossConfig.kind
+    experts: Count = LossConfig.experts
+    alpha: Weight = LossConfig.alpha
+    tau: Positive = LossConfig.tau
+    beta_d: Weight = LossConfig.beta_d
+    beta_g: Weight = LossConfig.beta_g
+    gamma: Weight = LossConfig.gamma
+    lcnn_real: Weight = LossConfig.lcnn_real
+    lcnn_fake: Weight = LossConfig.lcnn_fake
+    reduction: Reduction = LossConfig.reduction
+
+    def to_config(self) -> LossConfig:
+        return LossConfig(**{field.name: getattr(self, field.name) for field in dataclasses.fields(LossConfig)})
+
+
+class PenaltySettings(Section):
+    generator_lcnn: Weight = 0.0
+    """Weight of the mean square of the generator's last pre-activation. It follows the LCNN schedule."""
+
+
+class ScheduleSettings(Section):
+    steps: Count = 50_000
+    """Steps over which both scales move. It is apart from train.steps, so that a run can be extended exactly."""
+    balance_final: Positive = 0.1
+    """The balance weights decay exponentially to this multiple of themselves."""
+    lcnn_final: Weight = 1.0
+    """The LCNN weights move linearly to this multiple of themselves."""
+
+
+class GmanSettings(Section):
+    softness: Weight | Literal["learned"] = 1.0
+    """λ: 0 averages the discriminators' losses, and more leans to the harshest."""
+    dropout_min: Decay = 0.4
+    dropout_max: Decay = 0.6
+    """The discriminators' dropout rates are spread evenly over this range."""
+    split_batch: bool = True
+    """Train each discriminator on its own part of the batch."""
+
+
+class OptimizerSettings(Section):
+    lr: Positive = 2e-4
+    beta1: Decay = 0.5
+    beta2: Decay = 0.999
+
+
+class TrainSettings(Section):
+    recipe: Literal["mcl", "gman"] = "mcl"
+    steps: Count = 50_000
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    batch: Count = 64
+    """Real samples a step, over all ranks."""
+    latent_batch: Count = 128
+    """Generated samples a phase, over all ranks."""
+    accumulate: Count = 1
+    """Split each rank's batch into this many passes, to save memory."""
+    assign_by_label: bool = False
+    """Make each real sample's class its expert."""
+    ema: Decay = 0.999
+    """Decay of the generator's moving average; 0 switches it off."""
+    init_from: str = ""
+    """A run or checkpoint whose weights start this run."""
+    log_every: Count = 100
+    sample_every: Count = 2000
+    checkpoint_every: Count = 5000
+    keep_checkpoints: Count = 3
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard."""
+
+
+class EvalSettings(Section):
+    every: Annotated[int, Field(ge=0)] = 0
+    """Score the run every so many steps, and keep the best checkpoint; 0 never does."""
+    count: Annotated[int, Field(ge=20)] = 50_000
+    """Samples to generate, and at most as many real ones."""
+    features: str = "inception"
+    """The standard FID network, a timm or DINOv2 model on the hub, a local weights file, or "pixels"."""
+
+
+class EngineSettings(Section):
+    device: str = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: Switch = "auto"
+    cuda_graph: Switch = "auto"
+    channels_last: bool = True
+    fused_adam: bool = True
+    deterministic: bool = False
+    """Use only algorithms that repeat bit for bit, so that a resume on a GPU is exact."""
+
+
+class Config(Section):
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    loss: LossSettings = LossSettings()
+    penalty: PenaltySettings = PenaltySettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    gman: GmanSettings = GmanSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    engine: EngineSettings = EngineSettings()
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        heads = 1 if self.train.recipe == "gman" else self.model.heads
+        if self.loss.experts > heads:
+            raise ValueError(f"loss.experts is {self.loss.experts}, but a discriminator has {heads} heads (model.heads)")
+        if self.train.assign_by_label and (self.loss.experts != 1 or self.train.recipe != "mcl"):
+            raise ValueError('train.assign_by_label needs loss.experts = 1 and train.recipe = "mcl"')
+        if self.data.channels == 2:
+            raise ValueError("data.channels must be 1 or 3; got 2")
+        if self.model.kind == "dcgan" and self.data.size not in (16, 32, 64, 128, 256):
+            raise ValueError(f"data.size must be 16, 32, 64, 128 or 256 for DCGAN; got {self.data.size}")
+        if self.model.kind != "mlp" and self.data.dataset == "ring" and not self.data.path:
+            raise ValueError('data.dataset "ring" holds points, which need model.kind = "mlp"')
+        return self
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted name."""
+        return {f"{section}.{key}": value for section, keys in self.model_dump().items() for key, value in keys.items()}

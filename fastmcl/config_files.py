@@ -1,0 +1,125 @@
+"""Settings from presets, TOML files and `--set`, and back to TOML."""
+
+import json
+import tomllib
+from collections.abc import Iterable, Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fastmcl.config import Config
+from fastmcl.errors import UserError, nearest
+from fastmcl.files import explaining
+
+DEFAULTS = Config().flat()
+PATH_KEYS = ("data.path", "data.cache", "train.init_from")
+MAX_CONFIG_BYTES = 2**20
+
+
+def presets() -> dict[str, str]:
+    """Each preset's TOML, by name."""
+    entries = sorted((entry for entry in files("fastmcl_configs").iterdir()), key=lambda e: e.name.split(".")[0])
+    return {e.name.removesuffix(".toml"): e.read_text(encoding="utf-8") for e in entries if e.name.endswith(".toml")}
+
+
+def preset_text(name: str) -> str:
+    known = presets()
+    if name not in known:
+        raise UserError(f"no preset is called {name!r}; the nearest is {nearest(name, known)!r}. See `fastmcl presets`")
+    return known[name]
+
+
+def _file_text(path: Path) -> str:
+    with explaining("read", path), path.open("rb") as file:
+        content = file.read(MAX_CONFIG_BYTES + 1)
+    if len(content) > MAX_CONFIG_BYTES:
+        raise UserError(f"{path} is over 1 MiB, too large for a config")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+
+
+def read_settings(source: str | Path) -> dict[str, Any]:
+    """The settings that a preset or a TOML file states, by dotted name, over those of its `base` preset."""
+    is_file = isinstance(source, Path) or "/" in source or source.lower().endswith(".toml")
+    try:
+        tables = tomllib.loads(_file_text(Path(source).expanduser()) if is_file else preset_text(str(source)))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{source} is not valid TOML: {error}") from error
+    base = tables.pop("base", None)
+    if base is not None:
+        preset_text(str(base))  # Only a preset can be a base.
+    return ({} if base is None else read_settings(base)) | flatten(tables)
+
+
+def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {}
+    for section, keys in tables.items():
+        settings |= {f"{section}.{k}": v for k, v in keys.items()} if isinstance(keys, dict) else {section: keys}
+    return settings
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`a.b=value` pairs. A value is TOML, and text needs no quotes."""
+    settings: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise UserError(f"--set takes section.key=value; got {assignment!r}")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        settings[key] = text if key in PATH_KEYS and not isinstance(value, str) else value
+    return settings
+
+
+def _nearest_key(key: str) -> str:
+    same_name = [known for known in DEFAULTS if known.split(".")[1] == key.split(".")[-1]]
+    return nearest(key, same_name or DEFAULTS)
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if not first["loc"]:
+        return str(first["ctx"]["error"])
+    # A setting that takes two types has one complaint for each.
+    wants = [e["msg"].removeprefix("Input should be ") for e in error.errors() if e["loc"][:2] == first["loc"][:2]]
+    return f"{'.'.join(map(str, first['loc'][:2]))} must be {' or '.join(wants)}; got {first['input']!r}"
+
+
+def build_config(settings: Mapping[str, Any]) -> Config:
+    """Validate dotted settings. Paths become absolute, so that a run can be resumed from anywhere."""
+    tables: dict[str, dict[str, Any]] = {}
+    for key, value in settings.items():
+        if key not in DEFAULTS:
+            raise UserError(f"there is no setting {key!r}; the nearest is {_nearest_key(key)!r}")
+        if key in PATH_KEYS and isinstance(value, str) and value:
+            value = str(Path(value).expanduser().resolve())
+            if any("\ud800" <= character <= "\udfff" for character in value):
+                raise UserError(f"{key} must be a UTF-8 path, to be kept in config.toml; got {value!r}")
+        section, name = key.split(".")
+        tables.setdefault(section, {})[name] = value
+    try:
+        return Config.model_validate(tables)
+    except ValidationError as error:
+        raise UserError(_explain(error)) from error
+
+
+def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    return build_config({**read_settings(source), **(overrides or {})})
+
+
+def toml_value(value: Any) -> str:
+    """Every setting is a scalar, which TOML writes as JSON does."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def to_toml(config: Config) -> str:
+    return "\n".join(
+        f"[{section}]\n" + "".join(f"{key} = {toml_value(value)}\n" for key, value in keys.items())
+        for section, keys in config.model_dump().items()
+    )

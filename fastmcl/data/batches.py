@@ -1,0 +1,119 @@
+"""Batches on the device. The order is a function of the seed and the step, so a resumed run needs no other state."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastmcl.data.arrays import release_pages
+
+INDEX_TABLE_STEPS = 512
+PREFETCH = 4
+MAX_RESIDENT_CPU_BYTES = 2**28
+
+
+class Order:
+    """Shuffled epochs laid end to end. A step takes the next global batch, and each rank its own slice of that."""
+
+    def __init__(self, count: int, batch: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
+        self.count, self.batch, self.seed = count, batch, seed
+        self.rank_batch = batch // ranks
+        self._offsets = rank * self.rank_batch + np.arange(self.rank_batch)
+        # A tiny set is shuffled many epochs at a time.
+        self._epochs_per_block = max(1, 2**14 // count)
+        self._cached: tuple[int, np.ndarray] = (-1, np.empty(0))
+
+    def _block(self, number: int) -> np.ndarray:
+        if self._cached[0] != number:
+            epochs = np.tile(np.arange(self.count), (self._epochs_per_block, 1))
+            self._cached = number, np.random.default_rng([self.seed, number]).permuted(epochs, axis=1).ravel()
+        return self._cached[1]
+
+    def indices(self, first_step: int, steps: int) -> np.ndarray:
+        """`[steps, rank_batch]` sample numbers."""
+        positions = np.arange(first_step, first_step + steps)[:, None] * self.batch + self._offsets
+        blocks, within = np.divmod(positions, self.count * self._epochs_per_block)
+        indices = np.empty_like(positions)
+        for number in range(blocks[0, 0], blocks[-1, -1] + 1):
+            indices[blocks == number] = self._block(number)[within[blocks == number]]
+        return indices
+
+
+class Batches(Protocol):
+    """Draws the same rows from one or more arrays, such as images and their labels."""
+
+    def stage(self, step: int) -> None:
+        """The host's part, before a step. It queues copies and never waits for the device."""
+
+    def draw(self, step: Tensor) -> list[Tensor]:
+        """The device's part, inside the step, where a CUDA graph can replay it."""
+
+
+def _host_tensor(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    if device.type != "cuda":
+        return tensor
+    with torch.cuda.device(device):  # A new thread would otherwise open a context on card 0.
+        return tensor.pin_memory()
+
+
+def _upload(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.empty(array.shape, dtype=torch.from_numpy(np.array(array[:1])).dtype, device=device)
+    rows = max(1, 2**24 // array[0].nbytes)
+    for start in range(0, len(array), rows):
+        tensor[start : start + rows] = torch.from_numpy(np.array(array[start : start + rows]))
+        release_pages(array)
+    return tensor
+
+
+class ResidentBatches:
+    """The whole set lives on the device, and a table there holds the next few hundred steps' indices."""
+
+    def __init__(self, arrays: list[np.ndarray], order: Order, device: torch.device) -> None:
+        self._order = order
+        self._tensors = [_upload(array, device) for array in arrays]
+        self._table = torch.zeros((INDEX_TABLE_STEPS, order.rank_batch), dtype=torch.int64, device=device)
+        self._first_step = -1
+
+    def stage(self, step: int) -> None:
+        first_step = step - step % INDEX_TABLE_STEPS
+        if first_step != self._first_step:
+            indices = self._order.indices(first_step, INDEX_TABLE_STEPS)
+            self._table.copy_(_host_tensor(indices, self._table.device), non_blocking=True)
+            self._first_step = first_step
+
+    def draw(self, step: Tensor) -> list[Tensor]:
+        indices = self._table.index_select(0, step.view(1) % INDEX_TABLE_STEPS)[0]
+        return [tensor.index_select(0, indices) for tensor in self._tensors]
+
+
+class StreamedBatches:
+    """A thread gathers the next few batches from the memory map while the device works."""
+
+    def __init__(self, arrays: list[np.ndarray], order: Order, device: torch.device) -> None:
+        self._arrays, self._order, self._device = arrays, order, device
+        self._batch = [tensor.to(device) for tensor in self._gather(0)]
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[list[Tensor]]] = {}
+
+    def _gather(self, step: int) -> list[Tensor]:
+        indices = self._order.indices(step, 1)[0]
+        batch = [_host_tensor(np.ascontiguousarray(array[indices]), self._device) for array in self._arrays]
+        release_pages(self._arrays[0])
+        return batch
+
+    def stage(self, step: int) -> None:
+        wanted = range(step, step + PREFETCH + 1)
+        self._ahead = {s: self._ahead.get(s) or self._reader.submit(self._gather, s) for s in wanted}
+        for on_device, gathered in zip(self._batch, self._ahead[step].result(), strict=True):
+            on_device.copy_(gathered, non_blocking=True)
+
+    def draw(self, step: Tensor) -> list[Tensor]:
+        return self._batch
+
+
+def fits_on(device: torch.device, array: np.ndarray) -> bool:
+    """On a card the set may take half the free memory. On a CPU a copy would only repeat the system's cache."""
+    return array.nbytes <= (torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else MAX_RESIDENT_CPU_BYTES)

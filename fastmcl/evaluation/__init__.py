@@ -1,0 +1,1 @@
+"""Judging runs: feature networks, the scorer that feeds `fastmcl.metrics`, and the HTML report."""

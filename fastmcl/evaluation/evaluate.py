@@ -1,0 +1,72 @@
+"""What `fastmcl eval` does with a run, or with a set of samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastmcl.config import EvalSettings
+from fastmcl.config_files import build_config
+from fastmcl.data.decode import Progress
+from fastmcl.data.load import Samples, cache_folder, load_images, load_points
+from fastmcl.data.sources import find_source
+from fastmcl.errors import UserError
+from fastmcl.evaluation.features import load_features
+from fastmcl.evaluation.scorer import Scorer, choose, features_for, is_ring, shuffled_batches
+from fastmcl.training.assemble import load_samples
+from fastmcl.training.pixels import network_shape
+from fastmcl.training.trained import TrainedRun
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    data: Path | None
+    features: str | None
+    count: int | None
+    seed: int
+    device: torch.device
+    warn: Callable[[str], None]
+    decoding: Progress
+    scoring: Progress
+
+    def _noted(self, samples: Samples) -> Samples:
+        for note in samples.notes:
+            self.warn(note)
+        return samples
+
+    def of_run(self, path: Path) -> dict[str, Any]:
+        trained = TrainedRun.open(path, self.device, self.warn)
+        given = {"data.path": self.data and str(self.data), "eval.features": self.features, "eval.count": self.count}
+        config = build_config(trained.config.flat() | {key: value for key, value in given.items() if value})
+        features = features_for(config, self.device)
+        real = self._noted(load_samples(config, self.decoding))
+        if network_shape(real.array.shape) != trained.sample_shape:
+            raise UserError(f"the real points have {real.array.shape[1]} dimensions; the run's {trained.sample_shape[0]}")
+        cache = cache_folder(config.data.cache)
+        scorer = Scorer(real, features, config.eval.count, self.seed, cache, self.scoring, is_ring(config))
+        return {"step": trained.step, **scorer.score_run(trained)}
+
+    def of_samples(self, path: Path, size: int | None) -> dict[str, Any]:
+        """Both sets are brought to the samples' own size and channels, unless `size` says otherwise."""
+        if self.data is None:
+            raise UserError("--samples needs --data, the real set to compare with")
+        find_source(self.data)
+        shape, defaults, cache = find_source(path).sample_shape(), EvalSettings(), cache_folder()
+        features = load_features("pixels" if len(shape) == 1 else self.features or defaults.features, self.device)
+
+        def load(source: Path) -> Samples:
+            if len(shape) == 1:
+                return load_points(source)
+            return self._noted(load_images(source, size or min(shape[:2]), min(shape[2], 3), cache, self.decoding))
+
+        generated, real = load(path).array, load(self.data)
+        if generated.shape[1:] != real.array.shape[1:]:
+            raise UserError(f"the real points have {real.array.shape[1]} dimensions; the samples {generated.shape[1]}")
+        count = self.count or defaults.count
+        chosen = choose(generated, count, self.seed)
+        scorer = Scorer(real, features, count, self.seed, cache, self.scoring, is_ring=False)
+        scores = scorer.score(shuffled_batches(generated, chosen), len(chosen))
+        scores["method"]["shape"] = list(generated.shape[1:])
+        return scores

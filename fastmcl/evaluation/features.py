@@ -1,0 +1,139 @@
+"""The networks whose features the scores compare. Each takes uint8 NHWC images, real and generated alike."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d, interpolate
+
+from fastmcl.errors import UserError
+
+STANDARD_WEIGHTS_URL = (
+    "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
+)
+STANDARD_WEIGHTS_SHA256 = "6726825d"
+"""The start of the digest, which the file's published name carries."""
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+PIXEL_SIDE = 32
+NETWORK_BATCH = 64
+
+Network = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+"""uint8 NCHW colour images to features, and to class logits if it has a classifier."""
+
+
+def pixel_rows(samples: np.ndarray) -> np.ndarray:
+    """Points as they are. Images flattened into [0, 1], and averaged down to 32 px if larger."""
+    if samples.ndim == 2:
+        return samples
+    images = torch.tensor(samples).permute(0, 3, 1, 2) / 255
+    return adaptive_avg_pool2d(images, min(PIXEL_SIDE, images.shape[-1])).flatten(1).numpy()
+
+
+@dataclass(frozen=True)
+class Features:
+    name: str
+    identity: str = ""
+    """A digest of the weights, for the cache of real statistics."""
+    standard: bool = False
+    network: Network | None = None
+    device: torch.device | None = None
+
+    def __call__(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        if self.network is None:
+            return pixel_rows(samples), None
+        images = torch.tensor(samples, device=self.device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
+        # TF32 would move a score in its third digit from one card to the next.
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            rows, logits = zip(*map(self.network, images.split(NETWORK_BATCH)), strict=True)
+        return torch.cat(rows).cpu().numpy(), None if logits[0] is None else torch.cat(logits).cpu().numpy()
+
+
+def _normalised(images: Tensor, side: int, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
+    resized = interpolate(images / 255, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
+    return (resized - resized.new_tensor(mean)[:, None, None]) / resized.new_tensor(std)[:, None, None]
+
+
+def _inception(weights: Path | None) -> tuple[Any, Network]:
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+    path = None if weights is None else str(weights)
+    model = FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], feature_extractor_weights_path=path)
+    return model, model
+
+
+def _timm(name: str, side: int | None) -> tuple[Any, Network]:
+    import timm
+
+    model: Any = timm.create_model(name, pretrained=True)
+    trained_on = timm.data.resolve_model_data_config(model)
+
+    def network(images: Tensor) -> tuple[Tensor, Tensor | None]:
+        inputs = _normalised(images, side or trained_on["input_size"][-1], trained_on["mean"], trained_on["std"])
+        maps = model.forward_features(inputs)
+        return model.forward_head(maps, pre_logits=True), model.forward_head(maps) if model.num_classes else None
+
+    return model, network
+
+
+def _dinov2(name: str, side: int | None) -> tuple[Any, Network]:
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained(name, use_safetensors=True)
+    return model, lambda images: (model(_normalised(images, side or 224, IMAGENET_MEAN, IMAGENET_STD)).pooler_output, None)
+
+
+def _open(source: str, side: int | None) -> tuple[Any, Network, bool]:
+    """The model, its function, and whether it is the standard FID network."""
+    path = Path(source).expanduser()
+    if source == "inception":
+        return *_inception(None), True
+    if not path.exists():
+        if path.suffix in (".pth", ".pt", ".safetensors") or source.startswith((".", "/", "~")):
+            raise UserError(f"the features file {source} does not exist")
+        hub_name = f"hf-hub:{source}" if "/" in source else source
+        return *(_dinov2(source, side) if source.startswith("facebook/dinov2") else _timm(hub_name, side)), False
+    folder = path if path.is_dir() else path.parent
+    if path.is_dir() or path.suffix == ".safetensors":
+        is_timm = "architecture" in json.loads((folder / "config.json").read_bytes())
+        return *(_timm(f"local-dir:{folder}", side) if is_timm else _dinov2(str(folder), side)), False
+    with path.open("rb") as file:
+        standard = hashlib.file_digest(file, "sha256").hexdigest().startswith(STANDARD_WEIGHTS_SHA256)
+    return *_inception(path), standard
+
+
+def load_features(name: str, device: torch.device) -> Features:
+    """`name` may end in @SIDE, to run a timm or DINOv2 model at another size than it was trained on."""
+    if name == "pixels":
+        return Features(name)
+    source, _, suffix = name.rpartition("@")
+    source, side = (source, int(suffix)) if source and suffix.isdecimal() else (name, None)
+    if side is not None and (source in ("inception", "pixels") or source.endswith(".pth") or not 14 <= side <= 1024):
+        raise UserError(f"in {name}, @SIDE must be from 14 to 1024, and goes with a timm or DINOv2 model only")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model, network, standard = _open(source, side)
+        model.to(device).eval()
+        digest = hashlib.sha256(str(side).encode())
+        for tensor in model.state_dict().values():
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        features = Features(name, digest.hexdigest(), standard, network, device)
+        features(np.zeros((1, 32, 32, 3), np.uint8))  # A model that cannot take this size fails now, not hours later.
+        return features
+    except ImportError as error:
+        raise UserError(f"the features {name} need the package {error.name}: install fastmcl's extra [eval]") from error
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Each library passes on whatever the network or a file raises.
+        remedy = (
+            f"On a machine with a network, download {STANDARD_WEIGHTS_URL} and give its path"
+            if source == "inception"
+            else "For an offline node, run `hf download NAME --local-dir FOLDER` elsewhere and give FOLDER"
+        )
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(f"cannot load the features {name} ({cause}). {remedy} as --features or eval.features") from error

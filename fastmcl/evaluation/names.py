@@ -1,0 +1,30 @@
+"""What each score is called. Only the standard Inception network's are FID and Inception Score."""
+
+from typing import Any
+
+NAMES = {
+    "distance": "Fréchet distance",
+    "class_score": "classifier score",
+    "class_score_std": "its spread over 10 splits",
+    "recall": "recall (F_8)",
+    "precision": "precision (F_1/8)",
+    "ndb": "NDB",
+    "jsd": "JSD",
+    "components": "components for 83% of the energy",
+    "real_components": "components in the real set",
+    "modes_covered": "modes covered",
+    "modes": "modes in the real set",
+    "on_mode": "share on a mode",
+    "heads_in_use": "heads in use",
+    "purity": "head purity",
+}
+STANDARD_NAMES = {"distance": "FID", "class_score": "Inception Score"}
+
+
+def named_scores(scores: dict[str, Any]) -> dict[str, float]:
+    names = NAMES | STANDARD_NAMES if scores["method"]["standard_inception"] else NAMES
+    return {name: scores[key] for key, name in names.items() if key in scores}
+
+
+def format_score(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.4g}"

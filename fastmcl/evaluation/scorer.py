@@ -1,0 +1,183 @@
+"""Scoring batches of samples against one real set."""
+
+import hashlib
+import importlib.util
+import io
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastmcl.config import Config
+from fastmcl.data import ring
+from fastmcl.data.arrays import release_pages
+from fastmcl.data.decode import Progress
+from fastmcl.data.load import Samples, cache_folder
+from fastmcl.errors import UserError
+from fastmcl.evaluation.features import Features, load_features, pixel_rows
+from fastmcl.files import locked, write_atomically
+from fastmcl.metrics.class_score import ClassScore
+from fastmcl.metrics.clusters import cluster_centres, histogram, ndb_and_jsd, prd_scores
+from fastmcl.metrics.heads import dead_heads, purity
+from fastmcl.metrics.moments import Moments, frechet_distance, principal_components
+from fastmcl.training import observer
+from fastmcl.training.trained import TrainedRun
+
+STATISTICS_VERSION = 1
+"""Raise it whenever the cached statistics of the same real set would change."""
+MOST_CLUSTERED = 10_000
+"""k-means needs its rows in memory, so it sees this many of each set. The other scores see them all."""
+NDB_BINS = 100
+BATCH = 256
+FEWEST = 20
+
+
+def shuffled_batches(array: np.ndarray, indices: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, len(indices), BATCH):
+        yield array[indices[start : start + BATCH]]
+        release_pages(array)
+
+
+def choose(array: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Indices in a random order, since a folder is often sorted by class."""
+    if len(array) < FEWEST:
+        raise UserError(f"scoring needs at least {FEWEST} samples in each set; got {len(array)}")
+    return np.random.default_rng(seed).choice(len(array), min(count, len(array)), replace=False)
+
+
+class _Summary:
+    """What the scores need of one set."""
+
+    def __init__(self, features: Features, bin_centres: np.ndarray, count: int) -> None:
+        self._features, self._bin_centres = features, bin_centres
+        self.features, self.pixels = Moments(), Moments()
+        self.class_score, self.has_classes = ClassScore(count), False
+        self.bins = np.zeros(len(bin_centres), np.int64)
+        self._first_rows: list[np.ndarray] = []
+
+    def add(self, samples: np.ndarray) -> None:
+        (rows, logits), pixels = self._features(samples), pixel_rows(samples)
+        if self.features.count < MOST_CLUSTERED:
+            self._first_rows.append(rows[: MOST_CLUSTERED - self.features.count])
+        self.features.add(rows)
+        self.pixels.add(pixels)
+        self.bins += histogram(pixels, self._bin_centres)
+        if logits is not None:
+            self.has_classes = True
+            self.class_score.add(logits)
+
+    def first_rows(self) -> np.ndarray:
+        return np.concatenate(self._first_rows)
+
+
+class Scorer:
+    def __init__(
+        self, real: Samples, features: Features, count: int, seed: int, cache: Path, progress: Progress, is_ring: bool
+    ) -> None:
+        if importlib.util.find_spec("sklearn") is None:
+            raise UserError("scoring needs the package scikit-learn: install fastmcl's extra [eval]")
+        from fastmcl.metrics.modes import Modes  # scipy.stats takes a while to import.
+
+        self._real, self._features, self._count, self._seed, self._progress = real, features, count, seed, progress
+        self._chosen = choose(real.array, count, seed)
+        self._labels = real.read_labels()
+        self._modes = Modes(ring.CENTRES, np.full(len(ring.CENTRES), ring.SIGMA)) if is_ring else None
+        if real.array.ndim == 2 and self._labels is not None:
+            self._modes = Modes.of_classes(real.array, self._labels)
+
+        key = hashlib.sha256(ascii((STATISTICS_VERSION, features.identity, seed, real.array.shape[1:])).encode())
+        for batch in shuffled_batches(real.array, self._chosen):
+            key.update(batch.tobytes())
+        path = cache / "statistics" / f"{key.hexdigest()[:32]}.npz"
+        with locked(path.with_suffix(".lock")):
+            if not path.exists():
+                content = io.BytesIO()
+                np.savez(content, **self._real_statistics())
+                write_atomically(path, content.getvalue())
+        with np.load(path) as statistics:
+            self._statistics = dict(statistics)
+
+    def _summarise(self, batches: Iterable[np.ndarray], bin_centres: np.ndarray, count: int) -> _Summary:
+        summary = _Summary(self._features, bin_centres, count)
+        for batch in batches:
+            summary.add(batch)
+            self._progress(summary.features.count, count)
+        return summary
+
+    def _real_statistics(self) -> dict[str, Any]:
+        batches = partial(shuffled_batches, self._real.array)
+        pixels = np.concatenate([*map(pixel_rows, batches(self._chosen[:MOST_CLUSTERED]))])
+        bin_centres = cluster_centres(pixels, NDB_BINS, self._seed)
+        summary = self._summarise(batches(self._chosen), bin_centres, len(self._chosen))
+        return {
+            "mean": summary.features.mean,
+            "covariance": summary.features.covariance,
+            "rows": summary.first_rows(),
+            "bin_centres": bin_centres,
+            "bins": summary.bins,
+            "components": principal_components(summary.pixels.covariance),
+        }
+
+    def score(self, batches: Iterable[np.ndarray], count: int) -> dict[str, Any]:
+        from fastmcl.metrics.modes import coverage
+
+        real, modes = self._statistics, self._modes
+        hits = np.zeros(0 if modes is None else len(modes.centres), np.int64)
+
+        def counting_hits() -> Iterator[np.ndarray]:
+            for batch in batches:
+                hits[:] += 0 if modes is None else modes.hits(batch)
+                yield batch
+
+        summary = self._summarise(counting_hits(), real["bin_centres"], count)
+        moments = summary.features
+        scores: dict[str, Any] = {
+            "distance": frechet_distance(moments.mean, moments.covariance, real["mean"], real["covariance"])
+        }
+        if summary.has_classes:
+            scores["class_score"], scores["class_score_std"] = summary.class_score.result()
+        if self._features.standard:
+            scores["fid"], scores["inception_score"] = scores["distance"], scores["class_score"]
+        scores["recall"], scores["precision"] = prd_scores(summary.first_rows(), real["rows"], self._seed)
+        scores["ndb"], scores["jsd"] = ndb_and_jsd(summary.bins, real["bins"])
+        scores["components"] = principal_components(summary.pixels.covariance)
+        scores["real_components"] = int(real["components"])
+        if modes is not None:
+            scores["modes"] = len(hits)
+            scores["modes_covered"], scores["on_mode"] = coverage(hits, count)
+        scores["method"] = {
+            "features": "coordinates" if self._real.array.ndim == 2 else self._features.name,
+            "standard_inception": self._features.standard,
+            "generated_count": count,
+            "real_count": len(self._chosen),
+            "prd_count": min(count, len(self._chosen), MOST_CLUSTERED),
+            "ndb_bins": len(real["bins"]),
+            "seed": self._seed,
+        }
+        return scores
+
+    def score_run(self, trained: TrainedRun) -> dict[str, Any]:
+        scores = self.score(trained.generate(self._count, self._seed), self._count)
+        if trained.heads is not None:
+            experts = np.concatenate([*map(trained.experts, shuffled_batches(self._real.array, self._chosen))])
+            scores["heads_in_use"] = trained.heads - len(dead_heads(np.bincount(experts, minlength=trained.heads)))
+            if self._labels is not None:
+                scores["purity"] = purity(experts, self._labels[self._chosen])
+        return scores
+
+
+def features_for(config: Config, device: torch.device) -> Features:
+    return load_features("pixels" if config.model.kind == "mlp" else config.eval.features, device)
+
+
+def is_ring(config: Config) -> bool:
+    return config.data.dataset == "ring" and not config.data.path
+
+
+def training_scorer(config: Config, real: Samples, device: torch.device) -> observer.Scorer:
+    """Loads the weights and scores the real set now, so that what can fail does so before step one."""
+    features, cache = features_for(config, device), cache_folder(config.data.cache)
+    return Scorer(real, features, config.eval.count, 0, cache, lambda done, total: None, is_ring(config)).score_run

@@ -1,0 +1,28 @@
+"""The Inception Score's formula, on any classifier's logits."""
+
+import numpy as np
+from scipy.special import entr, softmax
+
+
+class ClassScore:
+    """exp(mean KL(p(y|x) ‖ p(y))) within each of several consecutive splits of `count` samples."""
+
+    def __init__(self, count: int, splits: int = 10) -> None:
+        self._edges = np.arange(splits + 1) * count // splits
+        self._seen = 0
+        self._entropy = np.zeros(splits)
+        self._probability = np.zeros((splits, 1))
+
+    def add(self, logits: np.ndarray) -> None:
+        probability = softmax(logits.astype(np.float64), axis=1)
+        split = np.searchsorted(self._edges, self._seen + np.arange(len(logits)), side="right") - 1
+        membership = split == np.arange(len(self._entropy))[:, None]
+        self._entropy += membership @ entr(probability).sum(axis=1)
+        self._probability = self._probability + membership @ probability
+        self._seen += len(logits)
+
+    def result(self) -> tuple[float, float]:
+        """The mean and standard deviation over the splits."""
+        sizes = np.diff(self._edges)
+        scores = np.exp(entr(self._probability / sizes[:, None]).sum(axis=1) - self._entropy / sizes)
+        return float(scores.mean()), float(scores.std())

@@ -1,0 +1,60 @@
+"""DCGAN (Radford et al., 2016) for square images whose side is a power of two from 16."""
+
+from itertools import pairwise
+from typing import cast
+
+from torch import Tensor, nn
+
+BASE_SIDE = 4
+
+
+def _stage_channels(size: int, width: int) -> list[int]:
+    """Channels at half the image's side, a quarter, and so on down to 4×4."""
+    return [width * min(2**stage, 8) for stage in range((size // BASE_SIDE).bit_length() - 1)]
+
+
+def _initialise(module: nn.Module) -> None:
+    if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear | nn.BatchNorm2d):
+        nn.init.normal_(module.weight, mean=1.0 if isinstance(module, nn.BatchNorm2d) else 0.0, std=0.02)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+
+
+class Generator(nn.Module):
+    def __init__(self, latent: int, size: int, channels: int, width: int) -> None:
+        super().__init__()
+        self.latent = latent
+        stages = _stage_channels(size, width)[::-1]
+        # The usual transposed convolution of a 1×1 input is this matrix product.
+        self.project = nn.Linear(latent, stages[0] * BASE_SIDE**2, bias=False)
+        layers: list[nn.Module] = []
+        for inputs, outputs in pairwise([*stages, channels]):
+            layers += [nn.BatchNorm2d(inputs), nn.ReLU(), nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)]
+        self.layers = nn.Sequential(*layers)
+        self.activation = nn.Tanh()
+        self.apply(_initialise)
+
+    def forward(self, noise: Tensor) -> Tensor:
+        return self.activation(self.pre_activation(noise))
+
+    def pre_activation(self, noise: Tensor) -> Tensor:
+        base = self.project(noise).unflatten(1, (BASE_SIDE, BASE_SIDE, -1)).permute(0, 3, 1, 2)
+        # The NHWC view would make every later layer channels-last, so it follows the weights' layout.
+        return self.layers(base.contiguous() if cast(Tensor, self.layers[2].weight).is_contiguous() else base)
+
+
+class Discriminator(nn.Module):
+    def __init__(self, size: int, channels: int, width: int, batch_norm: bool = True) -> None:
+        super().__init__()
+        stages = _stage_channels(size, width)
+        self.features = stages[-1] * BASE_SIDE**2
+        layers: list[nn.Module] = []
+        for stage, (inputs, outputs) in enumerate(pairwise([channels, *stages])):
+            layers.append(nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not batch_norm))
+            layers += [nn.BatchNorm2d(outputs)] if batch_norm and stage > 0 else []
+            layers.append(nn.LeakyReLU(0.2))
+        self.layers = nn.Sequential(*layers)
+        self.apply(_initialise)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images).permute(0, 2, 3, 1).flatten(1)  # A free view in channels-last.

@@ -1,0 +1,179 @@
+"""Runs any recipe: precision, compilation, accumulation, freezing, reduction and graph capture."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastmcl.errors import FastmclError
+from fastmcl.training.graphs import Capturer
+from fastmcl.training.recipe import Phase, Recipe
+from fastmcl.training.reduction import data_parallel
+from fastmcl.training.state import TrainingState
+from fastmcl.training.tally import Tally
+from fastmcl.training.tuning import DTYPES, Tuning
+
+Section = Callable[[str], AbstractContextManager[Any]]
+"""Wraps each named part of a step, for a profiler."""
+Due = tuple[Phase, ...]
+
+
+class Diverged(FastmclError):
+    pass
+
+
+def _close_step(
+    step: Tensor, finite_steps: Tensor, sums: list[Tensor], averages: list[tuple[float, list[Tensor], list[Tensor]]]
+) -> None:
+    for decay, average, live in averages:
+        # The window starts short and grows, so that the average soon forgets the random first weights.
+        weight = (9 / (step + 10)).clamp(min=1 - decay)
+        change = torch._foreach_sub(live, average)
+        torch._foreach_mul_(change, weight)
+        torch._foreach_add_(average, change)
+    # A sum never recovers from a NaN, so this count stops at the first bad step, and the host need not watch.
+    finite_steps += torch.stack([phase_sums[0] for phase_sums in sums]).isfinite().all()
+    step += 1
+
+
+class Engine:
+    def __init__(
+        self, recipe: Recipe, tuning: Tuning, *, seed: int, accumulate: int = 1, group: dist.ProcessGroup | None = None
+    ) -> None:
+        self.recipe, self.tuning, self.accumulate, self.group = recipe, tuning, accumulate, group
+        self.state = TrainingState(recipe, tuning)
+        self.steps_done = 0
+        self._step = torch.zeros((), dtype=torch.int64, device=tuning.device)
+        self._finite_steps = torch.zeros_like(self._step)
+        self._read_at = 0
+        self._tallies = {phase.name: Tally() for phase in recipe.phases}
+        self._averages = [(decay, *self.state.averaged_pairs(name)) for name, decay in recipe.averaged.items()]
+        self._parameters = {name: list(network.parameters()) for name, network in recipe.networks.items()}
+
+        rank, self._ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        self._first_seed = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:7]) + rank
+        on_gpu = tuning.device.type == "cuda"
+        self._generator = torch.cuda.default_generators[tuning.device.index] if on_gpu else torch.default_generator
+
+        self._losses = {p.name: self._compiled(p.loss) if p.compilable else p.loss for p in recipe.phases}
+        self._close_step = self._compiled(_close_step)
+        self._capturer = Capturer(tuning.device) if tuning.cuda_graph else None
+        self._replays: dict[Due, Callable[[], None]] = {}
+        with self._warm_up_stream():
+            trained = dict.fromkeys(phase.updates for phase in recipe.phases)
+            self._reducers = {
+                names: data_parallel([recipe.networks[name] for name in names], group)
+                for names in trained
+                if group is not None
+            }
+
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not self.tuning.compile:
+            return function
+        options: dict[str, Any] = {"deterministic": self.tuning.deterministic}
+        return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+    def _warm_up_stream(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._capturer is None else self._capturer.side_stream()
+
+    def _due(self, step: int) -> Due:
+        return tuple(phase for phase in self.recipe.phases if step % phase.period == 0)
+
+    def prepare(self) -> None:
+        """Compile, warm up and capture, then undo what that did to the state. Call it once, before the first step."""
+        saved, start = self.state.snapshot(), self.steps_done
+        cycle = math.lcm(*(phase.period for phase in self.recipe.phases))
+        kinds_of_step = dict.fromkeys(self._due(step) for step in range(cycle))  # The first has every phase.
+        # DDP settles its buckets after one step, and times itself with events, which cannot be captured, for ten.
+        graphed, reduced = self._capturer is not None, self.group is not None
+        repeats = 11 if graphed and reduced else 3 if graphed or reduced else 1
+        # One graph a phase: splitting it at DDP's buckets would gain nothing for networks this small.
+        with self._warm_up_stream(), torch._dynamo.config.patch(optimize_ddp=False):
+            self._stage()
+            for due in [*kinds_of_step] * repeats:
+                self._run(due)
+        if self._capturer is not None:
+            self._replays = {due: self._capturer.capture(partial(self._run, due)) for due in kinds_of_step}
+        self.restore(saved, start)
+
+    def restore(self, tensors: Mapping[str, Tensor], steps_done: int) -> None:
+        self.state.restore(tensors)
+        self.steps_done = self._read_at = steps_done
+        self._step.fill_(steps_done)
+        self._finite_steps.fill_(steps_done)
+        for tally in self._tallies.values():
+            tally.sums.zero_()
+
+    def step(self, section: Section | None = None) -> None:
+        """Queue one step, without waiting for the device. With `section`, it is run part by part, not replayed."""
+        self._stage()
+        due = self._due(self.steps_done)
+        if self._replays and section is None:
+            self._replays[due]()
+        else:
+            self._run(due, section or nullcontext)
+        self.steps_done += 1
+
+    def _stage(self) -> None:
+        # Noise is a function of the seed, the step and the rank: no state to save, and none for a callback to disturb.
+        self._generator.manual_seed(self._first_seed + self.steps_done * self._ranks)
+        self.recipe.batches.stage(self.steps_done)
+
+    def _run(self, due: Due, section: Section = nullcontext) -> None:
+        for phase in due:
+            with section(f"{phase.name}: draw"):
+                inputs = phase.draw(self._step)
+            self.backpropagate(phase, inputs, section)
+            with section(f"{phase.name}: Adam"):
+                scaler = self.state.scalers[phase.name]
+                for name in phase.updates:
+                    scaler.step(self.state.optimizers[name])
+                    for parameter in self._parameters[name]:
+                        parameter.grad = None
+                scaler.update()
+        with section("moving average"), torch.no_grad():
+            sums = [tally.sums for tally in self._tallies.values()]
+            self._close_step(self._step, self._finite_steps, sums, self._averages)
+
+    def backpropagate(self, phase: Phase, inputs: list[Tensor], section: Section = nullcontext) -> None:
+        """Leave the phase's gradients, averaged over the passes and the ranks, on the networks that it trains."""
+        for name, parameters in self._parameters.items():
+            for parameter in parameters:
+                parameter.requires_grad_(name in phase.updates)
+        reducer, compute = self._reducers.get(phase.updates), self._losses[phase.name]
+        dtype = DTYPES[self.tuning.precision]
+        for index, part in enumerate(zip(*(x.chunk(self.accumulate) for x in inputs), strict=True), start=1):
+            with reducer.no_sync() if reducer is not None and index < self.accumulate else nullcontext():
+                autocast = torch.autocast(self.tuning.device.type, dtype, dtype != torch.float32, cache_enabled=False)
+                with section(f"{phase.name}: forward"), autocast:
+                    arguments = self._step, *part
+                    loss, statistics = compute(*arguments) if reducer is None else reducer(compute, *arguments)
+                with section(f"{phase.name}: backward"):
+                    share = loss if self.accumulate == 1 else loss / self.accumulate
+                    self.state.scalers[phase.name].scale(share).backward()
+            self._tallies[phase.name].add(loss, statistics)
+
+    def take_statistics(self) -> dict[str, float | list[float]]:
+        """Means since the last call, as "phase.name". Waits for the device; every rank must call it."""
+        finite_steps = self._finite_steps.clone()
+        if self.group is not None:
+            dist.all_reduce(finite_steps, dist.ReduceOp.MIN, group=self.group)
+        if finite_steps.item() < self.steps_done:
+            raise Diverged(f"the loss is not finite at step {finite_steps.item() + 1}")
+        statistics = {}
+        for phase in self.recipe.phases:
+            if runs := math.ceil(self.steps_done / phase.period) - math.ceil(self._read_at / phase.period):
+                means = self._tallies[phase.name].take_means(runs * self.accumulate, self.group)
+                statistics |= {f"{phase.name}.{name}": value for name, value in means.items()}
+        self._read_at = self.steps_done
+        return statistics
+
+    def close(self) -> None:
+        """Free the graphs. One that holds a collective would hang the process group's shutdown."""
+        self._replays.clear()

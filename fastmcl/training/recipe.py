@@ -1,0 +1,62 @@
+"""What a recipe declares, and all that the engine knows about a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fastmcl.config import Config
+from fastmcl.data.batches import Batches
+
+Statistics = dict[str, Tensor]
+
+
+class Adam(NamedTuple):
+    lr: float
+    betas: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    updates: tuple[str, ...]
+    """The networks that this phase trains. The others are frozen while it runs."""
+    draw: Callable[[Tensor], list[Tensor]]
+    """The step, a tensor on the device, to this rank's data and noise. Each has the batch as its first axis."""
+    loss: Callable[..., tuple[Tensor, Statistics]]
+    """The step and what was drawn, to the loss and the statistics to log. It must not read a tensor's value."""
+    period: int = 1
+    """Run on every so-manyth step."""
+    compilable: bool = True
+    """False for a loss with a gradient inside, since compiled code has no second derivative."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    networks: dict[str, nn.Module]
+    optimizers: dict[str, Adam]
+    """By the name of the network that each trains."""
+    phases: list[Phase]
+    batches: Batches
+    averaged: dict[str, float] = field(default_factory=dict)
+    """The networks that get a moving average, with its decay."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a recipe is built from."""
+
+    config: Config
+    sample_shape: tuple[int, ...]
+    """`(D,)` for points, and `(C, H, W)` for images."""
+    batches: Batches
+    device: torch.device
+    group: dist.ProcessGroup | None = None
+    channels_last: bool = True
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.group is None else dist.get_world_size(self.group)

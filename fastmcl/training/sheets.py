@@ -1,0 +1,99 @@
+"""Samples as pictures and files."""
+
+import io
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fastmcl.data.decode import write_npy_header
+from fastmcl.errors import UserError
+from fastmcl.files import atomic_file, write_atomically
+
+MAX_SHEET_PIXELS = 2**26
+MAX_PLOTTED_POINTS = 10**6
+
+
+def png(pixels: np.ndarray) -> bytes:
+    content = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(content, "PNG", compress_level=3)
+    return content.getvalue()
+
+
+def grid(images: np.ndarray, columns: int | None = None) -> np.ndarray:
+    """uint8 NHWC images side by side, with a grey line between them."""
+    count, height, width, channels = images.shape
+    columns = columns or math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    cells = np.full((rows * columns, height + 1, width + 1, channels), 128, np.uint8)
+    cells[:count, :height, :width] = images
+    sheet = cells.reshape(rows, columns, *cells.shape[1:]).swapaxes(1, 2)
+    return sheet.reshape(rows * (height + 1), columns * (width + 1), channels)[:-1, :-1]
+
+
+def scatter(points: np.ndarray, experts: np.ndarray | None = None, real: np.ndarray | None = None) -> bytes:
+    """The first two coordinates, coloured by expert, over the real points in grey."""
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+
+    def plane(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return values[:, 0], values[:, 1] if values.shape[1] > 1 else np.linspace(0, 1, len(values))
+
+    figure = Figure(figsize=(5, 5))
+    axes = figure.add_axes((0.1, 0.08, 0.86, 0.86))
+    if real is not None:
+        axes.scatter(*plane(real), s=14, color="0.85", linewidths=0)
+    palette = colormaps["tab10" if experts is None or experts.max() < 10 else "tab20"]
+    axes.scatter(*plane(points), s=4, color=palette(0 if experts is None else experts % palette.N), linewidths=0)
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=100)
+    return content.getvalue()
+
+
+def sheet(samples: np.ndarray, experts: np.ndarray | None = None, real: np.ndarray | None = None) -> bytes:
+    return scatter(samples, experts, real) if samples.ndim == 2 else png(grid(samples))
+
+
+def sheet_count(shape: tuple[int, ...]) -> int:
+    """How many samples a run's own sheets show."""
+    return 2048 if len(shape) == 1 else 100 if shape[1] <= 64 else 36 if shape[1] <= 256 else 9
+
+
+def _write_array(batches: Iterable[np.ndarray], count: int, path: Path) -> None:
+    with atomic_file(path) as file:
+        for batch in batches:
+            if file.tell() == 0:
+                write_npy_header(file, (count, *batch.shape[1:]), batch.dtype.type)
+            file.write(batch.tobytes())
+
+
+def _write_folder(batches: Iterable[np.ndarray], folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is not an empty folder")
+    for index, image in enumerate(image for batch in batches for image in batch):
+        write_atomically(folder / f"{index:06d}.png", png(image), durable=False)
+
+
+def write_samples(
+    batches: Iterable[np.ndarray],
+    count: int,
+    shape: tuple[int, ...],
+    out: Path,
+    experts: Callable[[np.ndarray], np.ndarray] | None,
+) -> None:
+    """A sheet, an array or a folder of pictures, as the name `out` says."""
+    suffix, are_points = out.suffix.lower(), len(shape) == 1
+    if suffix == ".npy":
+        _write_array(batches, count, out)
+    elif suffix == ".png":
+        most = MAX_PLOTTED_POINTS if are_points else MAX_SHEET_PIXELS // math.prod(shape[1:])
+        if count > most:
+            raise UserError(f"one picture holds at most {most:,} of these samples; write a .npy file instead")
+        samples = np.concatenate([*batches])
+        write_atomically(out, sheet(samples, experts(samples) if are_points and experts else None))
+    elif are_points or (suffix[1:].isalpha() and not out.is_dir()):
+        raise UserError(f"--out must be FILE.png, FILE.npy or, for images, a folder; got {out}")
+    else:
+        _write_folder(batches, out)

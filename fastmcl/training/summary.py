@@ -1,0 +1,32 @@
+"""The lines that open a run."""
+
+from fastmcl.config import Config
+from fastmcl.data.load import Samples
+from fastmcl.training.tuning import Tuning, device_name
+
+SMALL_RANK_PIXELS = 32 * 64 * 64
+"""A rule of thumb: below about this many real pixels a rank, launches and communication outweigh the arithmetic."""
+
+
+def describe_engine(config: Config, tuning: Tuning, ranks: int) -> list[str]:
+    train = config.train
+    batch = f"batch   {train.batch} real + {train.latent_batch} generated"
+    if ranks > 1:
+        batch += f", or {train.batch // ranks} + {train.latent_batch // ranks} per rank on {ranks} ranks"
+    if train.accumulate > 1:
+        batch += f", in {train.accumulate} passes"
+    lines = [
+        f"device  {device_name(tuning.device)}",
+        f"engine  {tuning.describe()}, EMA {f'on ({train.ema:g})' if train.ema else 'off'}",
+        batch,
+    ]
+    pixels = 1 if config.model.kind == "mlp" else config.data.size**2
+    if ranks > 1 and train.batch // ranks * pixels < SMALL_RANK_PIXELS:
+        lines.append("        too small a batch per rank for more GPUs to help; raise train.batch and train.latent_batch")
+    return lines
+
+
+def describe_data(samples: Samples, resident: bool) -> str:
+    count, *shape = samples.array.shape
+    what = f"points in {shape[0]} dimensions" if len(shape) == 1 else f"images of {'×'.join(map(str, shape))}"
+    return f"data    {count:,} {what}, {'held on the device' if resident else 'streamed from a memory map'}"
