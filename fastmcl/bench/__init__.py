@@ -1,0 +1,1 @@
+"""What `fastmcl bench` runs."""

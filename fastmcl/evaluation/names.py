@@ -21,9 +21,12 @@ NAMES = {
 STANDARD_NAMES = {"distance": "FID", "class_score": "Inception Score"}
 
 
+def score_names(method: dict[str, Any]) -> dict[str, str]:
+    return NAMES | STANDARD_NAMES if method["standard_inception"] else NAMES
+
+
 def named_scores(scores: dict[str, Any]) -> dict[str, float]:
-    names = NAMES | STANDARD_NAMES if scores["method"]["standard_inception"] else NAMES
-    return {name: scores[key] for key, name in names.items() if key in scores}
+    return {name: scores[key] for key, name in score_names(scores["method"]).items() if key in scores}
 
 
 def format_score(value: float) -> str:
