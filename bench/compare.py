@@ -38,7 +38,9 @@ def scores_of_run(preset: str, settings: dict[str, Any], folder: Path) -> list[S
     if outcome.stopped_by:
         terminal.say(f"stopped at step {outcome.step}; the same command continues")
         sys.exit(STOPPED_STATUS)
-    return [{"step": record["step"], **record["scores"]} for record in RunFolder(folder).metrics() if "scores" in record]
+    return [
+        {"step": record["step"], **record["scores"]} for record in RunFolder(folder).metrics() if "scores" in record
+    ]
 
 
 def _cell(values: list[float]) -> str:

@@ -96,8 +96,16 @@ def build(case: Case, dtype: torch.dtype) -> list[dict[str, Any]]:
 
     samples, width = (case.ranked or case.plain or ())[:2]
     per_head = None if case.heads is None else (case.heads,)
-    inputs = empty(case.ranked, dtype), empty(case.plain, dtype), empty(per_head and (*per_head, width)), empty(per_head)
-    labels, target = empty((samples,) if case.labels else None, torch.int64), empty(per_head if case.generator else None)
+    inputs = (
+        empty(case.ranked, dtype),
+        empty(case.plain, dtype),
+        empty(per_head and (*per_head, width)),
+        empty(per_head),
+    )
+    labels, target = (
+        empty((samples,) if case.labels else None, torch.int64),
+        empty(per_head if case.generator else None),
+    )
     wanted = [x is not None and not (case.generator and index > 0) for index, x in enumerate(inputs)]
     settings = case.kind, case.generator, case.experts, True, 1.0, [0.5] * 5
     with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(fused, "check_runnable"):

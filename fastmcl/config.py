@@ -158,7 +158,9 @@ class Config(Section):
     def _settings_agree(self) -> Self:
         heads = 1 if self.train.recipe == "gman" else self.model.heads
         if self.loss.experts > heads:
-            raise ValueError(f"loss.experts is {self.loss.experts}, but a discriminator has {heads} heads (model.heads)")
+            raise ValueError(
+                f"loss.experts is {self.loss.experts}, but a discriminator has {heads} heads (model.heads)"
+            )
         if self.train.assign_by_label and (self.loss.experts != 1 or self.train.recipe != "mcl"):
             raise ValueError('train.assign_by_label needs loss.experts = 1 and train.recipe = "mcl"')
         if self.data.channels == 2:

@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,6 +10,8 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+pytest.register_assert_rewrite("helpers")
 
 
 def pytest_collection_modifyitems(items):
@@ -26,8 +29,35 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path_factory, monkeypatch):
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FASTMCL_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def fastmcl(capsys):
+    """Runs a command, and checks its exit status."""
+    from helpers.commands import command_runner
+
+    return command_runner(capsys)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """The arguments that train a very small DCGAN on the CPU."""
+    from helpers.commands import TINY, blobs, settings
+
+    images, labels = blobs(44)
+    np.savez(tmp_path / "blobs.npz", images=images, labels=labels)
+    return ["mnist", "--data", tmp_path / "blobs.npz", *settings(TINY | {"engine.device": "cpu"})]
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """torch.compile with its tracing and autograd, but without Inductor's slow C++ builds. Counts the graphs."""
+    from helpers.engines import trace_without_inductor
+
+    return trace_without_inductor(monkeypatch.setattr)

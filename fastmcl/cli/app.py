@@ -9,7 +9,10 @@ from fastmcl.cli import artifacts, judge, terminal, train
 from fastmcl.errors import FastmclError, UserError
 
 app = Typer(
-    help="Train GANs that do not drop modes.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    help="Train GANs that do not drop modes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
 )
 app.command()(train.train)
 app.command()(artifacts.sample)

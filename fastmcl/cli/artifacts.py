@@ -40,7 +40,9 @@ def export(
     require_suffix(out, ".pt2")
     trained = TrainedRun.open(run, choose_device(device), terminal.warn)
     trained.export(out)
-    terminal.say(f"wrote {out}: it maps [N, {trained.generator.latent}] noise to [N, {str(trained.sample_shape)[1:-1].rstrip(',')}]")
+    terminal.say(
+        f"wrote {out}: it maps [N, {trained.generator.latent}] noise to [N, {str(trained.sample_shape)[1:-1].rstrip(',')}]"
+    )
 
 
 def pack(

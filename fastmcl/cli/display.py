@@ -18,8 +18,10 @@ from fastmcl.training.observer import Observer
 from fastmcl.training.profiling import Profile
 
 SHARE = "discriminator.share"
-# Shares are judged over at least this many steps: the first few are always uneven, and a few batches are noisy.
 STEPS_TO_JUDGE_HEADS = 100
+"""Shares are judged over at least this many steps, since a few batches are noisy."""
+STEPS_TO_SETTLE = 200
+"""Heads often start idle and come into use by themselves."""
 
 
 def _terms(record: dict[str, Any]) -> dict[str, str]:
@@ -86,6 +88,8 @@ class Display(Observer):
 
     def _watch_heads(self, shares: np.ndarray, step: int) -> None:
         steps, self._logged_at = step - self._logged_at, step
+        if step <= STEPS_TO_SETTLE:
+            return
         self._window, self._window_steps = self._window + shares * steps, self._window_steps + steps
         if self._window_steps < STEPS_TO_JUDGE_HEADS:
             return

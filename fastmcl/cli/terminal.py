@@ -48,7 +48,9 @@ class Counter:
 
     def __init__(self, activity: str) -> None:
         self._activity, self._tenths = activity, -1
-        self._bar = Progress(activity, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), console=out, transient=True)
+        self._bar = Progress(
+            activity, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), console=out, transient=True
+        )
         self._task = self._bar.add_task(activity)
 
     def __call__(self, done: int, total: int) -> None:

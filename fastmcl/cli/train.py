@@ -27,7 +27,9 @@ def train(
     source: Annotated[str | None, Argument(metavar="[PRESET|FILE.toml]", help="See `fastmcl presets`.")] = None,
     data: Annotated[str | None, Option(metavar="PATH", help="A folder, zip or array file.")] = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run's new folder; by default under runs/.")] = None,
-    resume: Annotated[Path | None, Option(metavar="RUN", help="Continue RUN; given a preset, start it if absent.")] = None,
+    resume: Annotated[
+        Path | None, Option(metavar="RUN", help="Continue RUN; given a preset, start it if absent.")
+    ] = None,
     init_from: Annotated[str | None, Option(metavar="RUN", help="Start from another run's weights.")] = None,
     steps: Annotated[int | None, Option(help="The step to stop at.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the weights, the data's order and the noise.")] = None,
@@ -38,7 +40,13 @@ def train(
     dry_run: Annotated[bool, Option("--dry-run", help="Check and print the settings, and write nothing.")] = False,
 ) -> None:
     """Train a GAN."""
-    flags = {"data.path": data, "train.init_from": init_from, "train.steps": steps, "train.seed": seed, "engine.device": device}
+    flags = {
+        "data.path": data,
+        "train.init_from": init_from,
+        "train.steps": steps,
+        "train.seed": seed,
+        "engine.device": device,
+    }
     if data == "":
         raise UserError("--data is empty")
     overrides = config_files.parse_assignments(assignments or []) | {k: v for k, v in flags.items() if v is not None}
@@ -50,7 +58,9 @@ def train(
     with Ranks.joined() as ranks:
         try:
             with closing(Display()) as display:
-                outcome = Session(request, ranks, display if ranks.is_first else Observer(), training_scorer).run(profile)
+                outcome = Session(request, ranks, display if ranks.is_first else Observer(), training_scorer).run(
+                    profile
+                )
         except FastmclError as error:  # Said before any rank exits, since torchrun then ends the others.
             if ranks.is_first:
                 terminal.complain(str(error))
@@ -59,7 +69,9 @@ def train(
             status = STOPPED_STATUS if outcome.stopped_by else 0
             if ranks.is_first and outcome.stopped_by:
                 again = f"fastmcl train --resume {shlex.quote(str(outcome.folder))}"
-                terminal.say(f"stopped by {outcome.stopped_by.name} and saved at step {outcome.step}; continue with: {again}")
+                terminal.say(
+                    f"stopped by {outcome.stopped_by.name} and saved at step {outcome.step}; continue with: {again}"
+                )
             elif ranks.is_first:
                 terminal.say(f"finished at step {outcome.step}; samples are in {outcome.folder / 'samples'}")
     raise Exit(status)

@@ -56,7 +56,9 @@ def _read_npz(path: Path) -> np.ndarray:
 def _read_cifar(path: Path) -> np.ndarray:
     records = np.fromfile(path, np.uint8)
     if records.size % CIFAR_RECORD or (records[::CIFAR_RECORD] > 9).any():
-        raise ValueError(f"it is not a CIFAR-10 batch, whose records are a label from 0 to 9 and {CIFAR_RECORD - 1} bytes")
+        raise ValueError(
+            f"it is not a CIFAR-10 batch, whose records are a label from 0 to 9 and {CIFAR_RECORD - 1} bytes"
+        )
     return records.reshape(-1, CIFAR_RECORD)[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
 
 

@@ -116,4 +116,6 @@ class StreamedBatches:
 
 def fits_on(device: torch.device, array: np.ndarray) -> bool:
     """On a card the set may take half the free memory. On a CPU a copy would only repeat the system's cache."""
-    return array.nbytes <= (torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else MAX_RESIDENT_CPU_BYTES)
+    return array.nbytes <= (
+        torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else MAX_RESIDENT_CPU_BYTES
+    )

@@ -35,8 +35,12 @@ def downloaded(name: str, cache: Path) -> Path:
             try:
                 _fetch(name, folder)
             except ImportError as error:
-                raise UserError(f"downloading {name} needs torchvision: `pip install torchvision`, or {instead}") from error
+                raise UserError(
+                    f"downloading {name} needs torchvision: `pip install torchvision`, or {instead}"
+                ) from error
             except Exception as error:  # torchvision passes on whatever the network or the archive raises.
-                raise UserError(f"could not download {name} ({' '.join(str(error).split())}). Try again, or {instead}") from error
+                raise UserError(
+                    f"could not download {name} ({' '.join(str(error).split())}). Try again, or {instead}"
+                ) from error
             (folder / ".complete").touch()
     return folder

@@ -130,4 +130,6 @@ def find_source(path: Path) -> PictureFiles | ArrayFiles:
         return find_source(path / sets[0])
     if any(name.endswith("data_batch_1") for name in names):
         raise UserError(f"{path} holds CIFAR-10's pickles, which fastmcl never loads; use the binary version")
-    raise UserError(f"{path} holds no images" + ("; unzip it to use its arrays" if any(map(is_array_file, names)) else ""))
+    raise UserError(
+        f"{path} holds no images" + ("; unzip it to use its arrays" if any(map(is_array_file, names)) else "")
+    )

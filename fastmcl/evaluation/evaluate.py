@@ -43,7 +43,9 @@ class Evaluation:
         features = features_for(config, self.device)
         real = self._noted(load_samples(config, self.decoding))
         if network_shape(real.array.shape) != trained.sample_shape:
-            raise UserError(f"the real points have {real.array.shape[1]} dimensions; the run's {trained.sample_shape[0]}")
+            raise UserError(
+                f"the real points have {real.array.shape[1]} dimensions; the run's {trained.sample_shape[0]}"
+            )
         cache = cache_folder(config.data.cache)
         scorer = Scorer(real, features, config.eval.count, self.seed, cache, self.scoring, is_ring(config))
         return {"step": trained.step, **scorer.score_run(trained)}

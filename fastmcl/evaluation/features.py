@@ -62,6 +62,8 @@ def _normalised(images: Tensor, side: int, mean: tuple[float, ...], std: tuple[f
 def _inception(weights: Path | None) -> tuple[Any, Network]:
     from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
+    if weights is not None:
+        torch.load(weights, weights_only=True)  # torch-fidelity would run whatever code the file holds.
     path = None if weights is None else str(weights)
     model = FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], feature_extractor_weights_path=path)
     return model, model
@@ -85,7 +87,10 @@ def _dinov2(name: str, side: int | None) -> tuple[Any, Network]:
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(name, use_safetensors=True)
-    return model, lambda images: (model(_normalised(images, side or 224, IMAGENET_MEAN, IMAGENET_STD)).pooler_output, None)
+    return model, lambda images: (
+        model(_normalised(images, side or 224, IMAGENET_MEAN, IMAGENET_STD)).pooler_output,
+        None,
+    )
 
 
 def _open(source: str, side: int | None) -> tuple[Any, Network, bool]:
@@ -136,4 +141,6 @@ def load_features(name: str, device: torch.device) -> Features:
             else "For an offline node, run `hf download NAME --local-dir FOLDER` elsewhere and give FOLDER"
         )
         cause = " ".join(str(error).split())[:300]
-        raise UserError(f"cannot load the features {name} ({cause}). {remedy} as --features or eval.features") from error
+        raise UserError(
+            f"cannot load the features {name} ({cause}). {remedy} as --features or eval.features"
+        ) from error

@@ -108,8 +108,10 @@ def generator_terms(fake: Tensor, config: LossConfig, log_q: Tensor | None) -> t
 
 def total(terms: Terms, config: LossConfig, beta: float | Tensor, lcnn_scale: float | Tensor) -> Tensor:
     """Equation 10, and for the discriminator the L1 and LCNN terms."""
-    loss = terms["expert"] + config.alpha * terms["non_expert"] + beta * terms["balance"]
-    if "fake" not in terms:
-        return loss
-    lcnn = config.lcnn_real * terms["lcnn_real"] + config.lcnn_fake * terms["lcnn_fake"]
-    return loss + terms["fake"] + config.gamma * terms["sparsity"] + lcnn_scale * lcnn
+    weights = {"non_expert": config.alpha, "fake": 1.0, "sparsity": config.gamma}
+    weights |= {"lcnn_real": config.lcnn_real, "lcnn_fake": config.lcnn_fake}
+    loss = terms["expert"] + beta * terms["balance"]
+    for name, weight in weights.items():
+        if weight and name in terms:  # A term with no weight is only reported, and costs no backward pass.
+            loss = loss + terms[name] * (weight * lcnn_scale if name.startswith("lcnn") else weight)
+    return loss

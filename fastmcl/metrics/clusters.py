@@ -40,7 +40,9 @@ def best_f_scores(curve: np.ndarray) -> tuple[float, float]:
     return best(8), best(1 / 8)
 
 
-def prd_scores(generated: np.ndarray, real: np.ndarray, seed: int, clusters: int = 20, runs: int = 10) -> tuple[float, float]:
+def prd_scores(
+    generated: np.ndarray, real: np.ndarray, seed: int, clusters: int = 20, runs: int = 10
+) -> tuple[float, float]:
     """Recall and precision of two sets of features. The larger is cut to the size of the smaller."""
     count = min(len(generated), len(real))
     sets = generated[:count], real[:count]

@@ -69,7 +69,9 @@ def build_context(config: Config, samples: Samples, tuning: Tuning, group: dist.
         arrays.append(labels)
     rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
     order = Order(len(samples.array), config.train.batch, config.train.seed, rank, ranks)
-    batches = (ResidentBatches if is_resident(config, samples, tuning) else StreamedBatches)(arrays, order, tuning.device)
+    batches = (ResidentBatches if is_resident(config, samples, tuning) else StreamedBatches)(
+        arrays, order, tuning.device
+    )
     return Context(config, network_shape(samples.array.shape), batches, tuning.device, group, tuning.channels_last)
 
 

@@ -132,11 +132,11 @@ class Engine:
             self.backpropagate(phase, inputs, section)
             with section(f"{phase.name}: Adam"):
                 scaler = self.state.scalers[phase.name]
+                scaler.step(self.state.optimizers[phase.name])
+                scaler.update()
                 for name in phase.updates:
-                    scaler.step(self.state.optimizers[name])
                     for parameter in self._parameters[name]:
                         parameter.grad = None
-                scaler.update()
         with section("moving average"), torch.no_grad():
             sums = [tally.sums for tally in self._tallies.values()]
             self._close_step(self._step, self._finite_steps, sums, self._averages)

@@ -97,7 +97,9 @@ class Ranks:
         except KeyboardInterrupt:
             _abandon(f"rank {ranks.rank} was interrupted before its first step")
         except Exception:
-            time.sleep(4 * HEARTBEAT_SECONDS)  # If another rank's death caused this, the heartbeat says so more plainly.
+            time.sleep(
+                4 * HEARTBEAT_SECONDS
+            )  # If another rank's death caused this, the heartbeat says so more plainly.
             _abandon(f"rank {ranks.rank} failed:\n{traceback.format_exc()}")
         finally:
             heartbeat.leaving = True

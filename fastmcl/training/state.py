@@ -10,19 +10,22 @@ from fastmcl.training.recipe import Adam, Recipe
 from fastmcl.training.tuning import Tuning
 
 
-def _optimizer(network: nn.Module, adam: Adam, tuning: Tuning) -> torch.optim.Adam:
-    optimizer = torch.optim.Adam(
-        network.parameters(), adam.lr, adam.betas, fused=tuning.fused_adam or None, capturable=tuning.cuda_graph
-    )
-    # Made now and only ever copied into: load_state_dict would replace the moments' layout and the switches above.
-    counter_device = tuning.device if tuning.fused_adam or tuning.cuda_graph else "cpu"
-    for parameter in network.parameters():
-        optimizer.state[parameter] = {
-            "step": torch.zeros((), device=counter_device),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
-    return optimizer
+def _new_moments(parameter: Tensor, tuning: Tuning) -> dict[str, Tensor]:
+    """Made now and only ever copied into: load_state_dict would replace their layout and the optimiser's switches."""
+    return {
+        "step": torch.zeros((), device=tuning.device if tuning.fused_adam or tuning.cuda_graph else "cpu"),
+        "exp_avg": torch.zeros_like(parameter),
+        "exp_avg_sq": torch.zeros_like(parameter),
+    }
+
+
+def _optimizer(recipe: Recipe, names: tuple[str, ...], tuning: Tuning) -> torch.optim.Adam:
+    """One for all that a phase trains, so that an fp16 overflow skips the whole phase."""
+    by_settings: dict[Adam, list[nn.Parameter]] = {}
+    for name in names:
+        by_settings.setdefault(recipe.optimizers[name], []).extend(recipe.networks[name].parameters())
+    groups = [{"params": parameters, **adam._asdict()} for adam, parameters in by_settings.items()]
+    return torch.optim.Adam(groups, fused=tuning.fused_adam or None, capturable=tuning.cuda_graph)
 
 
 class TrainingState:
@@ -35,7 +38,15 @@ class TrainingState:
                     if parameter.ndim == 4 and tuning.channels_last:
                         parameter.data = parameter.data.to(memory_format=torch.channels_last)
         self.averages = {name: copy.deepcopy(self.networks[name]).requires_grad_(False) for name in recipe.averaged}
-        self.optimizers = {name: _optimizer(self.networks[name], a, tuning) for name, a in recipe.optimizers.items()}
+        self._moments = {
+            name: {key: _new_moments(parameter, tuning) for key, parameter in self.networks[name].named_parameters()}
+            for name in recipe.optimizers
+        }
+        self.optimizers = {phase.name: _optimizer(recipe, phase.updates, tuning) for phase in recipe.phases}
+        for phase in recipe.phases:  # Phases that train the same network share its moments.
+            for name in phase.updates:
+                moments = zip(self.networks[name].parameters(), self._moments[name].values(), strict=True)
+                self.optimizers[phase.name].state.update(moments)
         scaled = tuning.precision == "fp16"
         self.scalers = {phase.name: torch.amp.GradScaler(tuning.device.type, enabled=scaled) for phase in recipe.phases}
 
@@ -44,9 +55,9 @@ class TrainingState:
         for prefix, modules in (("network", self.networks), ("average", self.averages)):
             for name, module in modules.items():
                 tensors |= module.state_dict(prefix=f"{prefix}.{name}.")
-        for name, optimizer in self.optimizers.items():
-            for key, parameter in self.networks[name].named_parameters():
-                tensors |= {f"adam.{name}.{key}.{part}": value for part, value in optimizer.state[parameter].items()}
+        for name, moments in self._moments.items():
+            for key, parts in moments.items():
+                tensors |= {f"adam.{name}.{key}.{part}": value for part, value in parts.items()}
         return tensors
 
     def snapshot(self) -> dict[str, Tensor]:
@@ -57,7 +68,9 @@ class TrainingState:
         }
         for name, scaler in self.scalers.items():
             if saved := scaler.state_dict():
-                tensors[f"scaler.{name}"] = torch.tensor([saved["scale"], saved["_growth_tracker"]], dtype=torch.float64)
+                tensors[f"scaler.{name}"] = torch.tensor(
+                    [saved["scale"], saved["_growth_tracker"]], dtype=torch.float64
+                )
         return tensors
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:

@@ -22,7 +22,9 @@ def describe_engine(config: Config, tuning: Tuning, ranks: int) -> list[str]:
     ]
     pixels = 1 if config.model.kind == "mlp" else config.data.size**2
     if ranks > 1 and train.batch // ranks * pixels < SMALL_RANK_PIXELS:
-        lines.append("        too small a batch per rank for more GPUs to help; raise train.batch and train.latent_batch")
+        lines.append(
+            "        too small a batch per rank for more GPUs to help; raise train.batch and train.latent_batch"
+        )
     return lines
 
 

@@ -30,4 +30,6 @@ class Tally:
             dist.all_reduce(means, group=group)
             means /= dist.get_world_size(group)
         parts = means.cpu().split([shape.numel() for shape in self._shapes.values()])
-        return {name: part.view(shape).tolist() for (name, shape), part in zip(self._shapes.items(), parts, strict=True)}
+        return {
+            name: part.view(shape).tolist() for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }

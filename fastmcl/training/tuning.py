@@ -69,7 +69,14 @@ class Tuning:
         cuda_graph = capturable and not distributed if engine.cuda_graph == "auto" else engine.cuda_graph
         compiled = on_gpu if engine.compile == "auto" else engine.compile
         return Tuning(
-            device, triton, precision, compiled, cuda_graph, engine.channels_last, engine.fused_adam, engine.deterministic
+            device,
+            triton,
+            precision,
+            compiled,
+            cuda_graph,
+            engine.channels_last,
+            engine.fused_adam,
+            engine.deterministic,
         )
 
     def describe(self) -> str:

@@ -22,7 +22,9 @@ def test_every_kernel_builds_and_fits(arch, dtype):
     def launches(case):
         return {build["kernel"]: build for build in builds if build["case"] == case}
 
-    assert list(launches("smallest")) == list(launches("dcgan")) == ["project_kernel", "terms_kernel", "gradients_kernel"]
+    assert (
+        list(launches("smallest")) == list(launches("dcgan")) == ["project_kernel", "terms_kernel", "gradients_kernel"]
+    )
     assert list(launches("largest")) == ["project_kernel", "terms_kernel", "finish_kernel", "gradients_kernel"]
     for name in ("project_kernel", "terms_kernel", "gradients_kernel"):
         assert launches("patches")[name]["programs"] >= 256

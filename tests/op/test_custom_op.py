@@ -81,7 +81,9 @@ class TorchWork(TorchDispatchMode):
 
 
 def dcgan_step(device, scale):
-    leaves = [x.requires_grad_() for x in random_inputs(64, 128, 8192, 10, dtype=torch.bfloat16, device=device).values()]
+    leaves = [
+        x.requires_grad_() for x in random_inputs(64, 128, 8192, 10, dtype=torch.bfloat16, device=device).values()
+    ]
     seed = torch.ones((), device=device)
 
     def step():

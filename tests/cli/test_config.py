@@ -1,0 +1,89 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from fastmcl.config_files import build_config, flatten, load_config, presets, to_toml
+
+MINE = 'base = "ring"\n\n# Größer\n[model]\nheads = 5\n'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["rnig"], "no preset is called 'rnig'; the nearest is 'ring'"),
+        (["absent.toml"], "cannot read absent.toml: No such file"),
+        (["ring", "--set", "model.haeds=3"], "there is no setting 'model.haeds'; the nearest is 'model.heads'"),
+        (["ring", "--set", "train.lr=3"], "the nearest is 'optimizer.lr'"),
+        (["ring", "--set", "model.heads"], "--set takes section.key=value"),
+        (["ring", "--set", "model.heads=257"], "model.heads must be less than or equal to 256; got 257"),
+        (["ring", "--set", "model.heads=true"], "model.heads must be a valid integer; got True"),
+        (["ring", "--set", "loss.kind=wgan"], "loss.kind must be 'bce', 'lsgan' or 'hinge'; got 'wgan'"),
+        (["ring", "--set", "loss.tau=nan"], "loss.tau must be a finite number"),
+        (["ring", "--set", "loss.experts=9"], "loss.experts is 9"),
+        (["ring", "--steps", "0"], "train.steps must be greater than or equal to 1"),
+        (["ring", "--device", "tpu"], "the device must be auto, cpu, cuda or cuda:N; got 'tpu'"),
+        (["ring", "--device", "cuda:99"], "cuda:99 does not exist"),
+        (["ring", "--device", "cpu", "--set", "engine.cuda_graph=true"], "engine.cuda_graph needs a CUDA device"),
+        (["ring", "--nproc", "3"], "256 does not divide among 3 ranks"),
+        (["ring", "--init-from", "absent"], "absent does not exist"),
+        (["mnist", "--set", "data.size=28"], "data.size must be"),
+        (["mnist", "--data", "absent"], "absent does not exist"),
+        (["celeba"], "give --data PATH"),
+        (["--resume", "absent"], "there is no run in absent"),
+        ([], "give a preset or a TOML file"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(fastmcl, arguments, message):
+    result = fastmcl("train", *arguments, status=2)
+    assert message in result.err and "Traceback" not in result.err
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("content", [MINE.replace("\n", "\r\n").encode(), MINE.encode("utf-8-sig"), MINE[:-1].encode()])
+def test_a_file_as_editors_save_it_reads_like_a_clean_one(content):
+    Path("mine.toml").write_bytes(content)
+    assert load_config("mine.toml") == load_config("ring", {"model.heads": 5})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (MINE.encode("utf-16"), "is not UTF-8"),
+        (b"[model\n", "is not valid TOML"),
+        (b"heads = 3", "the nearest is 'model.heads'"),
+        (b"base = 'rnig'", "the nearest is 'ring'"),
+        (b"#" * 2**21, "over 1 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_explained(fastmcl, content, message):
+    Path("mine.toml").write_bytes(content)
+    assert message in fastmcl("train", "mine.toml", status=2).err
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_resolved_config_reads_back_the_same(name):
+    config = load_config(name, {"data.path": 'odd "name"\\ é\t\x7f'})
+    assert build_config(flatten(tomllib.loads(to_toml(config)))) == config
+
+
+@pytest.mark.parametrize(("name", "images", "epochs"), [("mnist", 60000, 40), ("fashion-mnist", 60000, 50),
+                                                        ("cifar10", 50000, 150), ("celeba", 202599, 30)])  # fmt: skip
+def test_the_presets_have_the_papers_settings(name, images, epochs):
+    config = load_config(name)
+    assert (config.train.batch, config.train.latent_batch) == (64, 128)
+    assert (config.optimizer.lr, config.optimizer.beta1, config.optimizer.beta2) == (2e-4, 0.5, 0.999)
+    assert config.train.steps == config.schedule.steps == pytest.approx(images * epochs / 64, abs=1)
+
+
+def test_a_dry_run_prints_a_usable_config_and_writes_nothing(fastmcl):
+    out = fastmcl("train", "ring", "--dry-run", "--seed", 7, "--set", "loss.kind=hinge").out
+    assert list(Path().iterdir()) == []
+    assert build_config(flatten(tomllib.loads(out))) == load_config("ring", {"train.seed": 7, "loss.kind": "hinge"})
+
+
+def test_presets_lists_and_prints(fastmcl):
+    listing = fastmcl("presets").out
+    assert all(name in listing for name in presets())
+    assert fastmcl("presets", "ring").out == presets()["ring"]

@@ -1,0 +1,60 @@
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+
+from fastmcl.config_files import load_config
+from fastmcl.data.load import Samples
+from fastmcl.training.assemble import build_context, build_engine
+from fastmcl.training.tuning import Tuning, choose_device
+from helpers.commands import TINY, blobs
+
+PLAIN = {"engine.precision": "fp32", "engine.compile": False, "engine.cuda_graph": False}
+
+
+@contextmanager
+def tiny_engine(overrides=(), preset="mnist", device="cpu", group=None, prepare=True):
+    config = load_config(preset, TINY | {"schedule.steps": 20} | dict(overrides))
+    images, labels = blobs(40, config.data.size, config.data.channels)
+    points = images[:, 0, :2, 0].astype("float32") / 100
+    samples = Samples(points if config.model.kind == "mlp" else images, lambda: labels)
+    tuning = Tuning.decide(config, choose_device(device), distributed=group is not None)
+    with tuning.applied(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        engine = build_engine(build_context(config, samples, tuning, group), tuning)
+        if prepare:
+            engine.prepare()
+        try:
+            yield engine
+        finally:
+            engine.close()
+
+
+def losses(engine, steps):
+    """`[steps, 2]`: the discriminator's and the generator's."""
+    rows = []
+    for _ in range(steps):
+        engine.step()
+        statistics = engine.take_statistics()
+        rows.append([statistics["discriminator.loss"], statistics["generator.loss"]])
+    return torch.tensor(rows)
+
+
+def tiny_losses(steps, *arguments, **options):
+    with tiny_engine(*arguments, **options) as engine:
+        return losses(engine, steps)
+
+
+def assert_same_tensors(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def trace_without_inductor(patch=setattr):
+    graphs, compile_ = SimpleNamespace(count=0), torch.compile
+
+    def backend(graph, inputs):
+        graphs.count += 1
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    patch(torch, "compile", lambda f, options=None, mode=None, **flags: compile_(f, backend=backend, **flags))
+    return graphs

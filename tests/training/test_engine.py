@@ -1,0 +1,197 @@
+import copy
+import dataclasses
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fastmcl.training import engine as engine_module
+from fastmcl.training.engine import Diverged, Engine
+from helpers.engines import PLAIN, assert_same_tensors, losses, tiny_engine, tiny_losses
+
+EVERY_TERM = {"loss.gamma": 0.01, "loss.lcnn_real": 0.02, "loss.lcnn_fake": 0.03, "schedule.lcnn_final": 5.0}
+SMOOTH_MLP = {"model.kind": "image-mlp", "model.width": 16, "model.depth": 1} | EVERY_TERM
+
+
+def test_twenty_steps_with_the_kernels_match_the_reference(device):
+    fused, reference = (
+        tiny_losses(20, PLAIN | EVERY_TERM | {"loss.backend": backend}, device=device)
+        for backend in ("triton", "torch")
+    )
+    torch.testing.assert_close(fused, reference, rtol=1e-4, atol=1e-4)
+    assert (reference[0] - reference[-1]).abs().max() > 0.01
+
+
+def test_inductor_with_the_kernels_in_bf16_matches_eager_and_never_recompiles(device):
+    overrides = SMOOTH_MLP | {"engine.precision": "bf16", "engine.cuda_graph": False}
+    eager = tiny_losses(8, overrides | {"engine.compile": False, "loss.backend": "torch"}, device=device)
+    with (
+        tiny_engine(overrides | {"engine.compile": True, "loss.backend": "triton"}, device=device) as engine,
+        torch.compiler.set_stance("fail_on_recompile"),
+    ):
+        torch.testing.assert_close(losses(engine, 8), eager, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides"),
+    [
+        ("mnist", EVERY_TERM | {"penalty.generator_lcnn": 0.1}),
+        ("mnist-labels", {"model.spectral_norm": True}),
+        ("mnist-gman", {"model.heads": 2, "gman.softness": "learned"}),
+    ],
+)
+def test_each_recipe_traces_as_whole_graphs(preset, overrides, traced_only):
+    eager = tiny_losses(4, overrides, preset)
+    with tiny_engine(overrides | {"engine.compile": True}, preset) as engine:
+        assert traced_only.count == 3
+        with torch.compiler.set_stance("fail_on_recompile"):
+            torch.testing.assert_close(losses(engine, 4), eager, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "tolerance"),
+    [
+        ({"engine.channels_last": False}, 1e-4),
+        ({"engine.fused_adam": False}, 1e-4),
+        ({"data.placement": "stream"}, 0),
+        ({"train.ema": 0.0}, 0),
+        ({"engine.precision": "bf16"}, 0.05),
+    ],
+)
+def test_a_switch_does_not_change_the_training(overrides, tolerance):
+    torch.testing.assert_close(tiny_losses(5, overrides), tiny_losses(5), rtol=tolerance, atol=tolerance)
+
+
+def test_channels_last_and_bf16_reach_the_convolutions():
+    with tiny_engine({"engine.precision": "bf16", "data.channels": 3}) as engine:
+        outputs = []
+        engine.recipe.networks["discriminator"].layers[0].register_forward_hook(lambda *call: outputs.append(call[2]))
+        engine.step()
+    assert len(outputs) == 3
+    assert all(x.dtype == torch.bfloat16 and x.is_contiguous(memory_format=torch.channels_last) for x in outputs)
+
+
+def test_fp16_skips_a_step_that_overflows_and_lowers_its_scale():
+    with tiny_engine(SMOOTH_MLP | {"engine.precision": "fp16"}) as engine:
+        before = engine.state.snapshot()
+        engine.restore(before | {"scaler.discriminator": torch.tensor([2.0**40, 0])}, 0)
+        engine.step()
+        after = engine.state.snapshot()
+    assert after["scaler.discriminator"][0] == 2.0**39
+    assert torch.equal(after["network.head.weight"], before["network.head.weight"])
+    assert all(tensor.isfinite().all() for tensor in after.values())
+
+
+def test_preparing_leaves_the_state_as_it_was():
+    with tiny_engine(prepare=False) as engine:
+        before = engine.state.snapshot()
+        engine.prepare()
+        assert_same_tensors(engine.state.snapshot(), before)
+
+
+def test_the_average_follows_its_formula():
+    with tiny_engine({"train.ema": 0.3}) as engine:
+        expected = engine.state.snapshot()["network.generator.project.weight"]
+        for step in range(6):
+            engine.step()
+            state = engine.state.snapshot()
+            expected = expected.lerp(state["network.generator.project.weight"], max(0.7, 9 / (step + 10)))
+            torch.testing.assert_close(state["average.generator.project.weight"], expected, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize(("step", "balance", "lcnn"), [(0, 1, 1), (10, 0.1**0.5, 3), (20, 0.1, 5), (90, 0.1, 5)])
+def test_the_schedules_weigh_the_terms(step, balance, lcnn):
+    with tiny_engine(EVERY_TERM) as engine:
+        engine.restore(engine.state.snapshot(), step)
+        engine.step()
+        d = {name.removeprefix("discriminator."): value for name, value in engine.take_statistics().items()}
+    fixed = d["expert"] + d["fake"] + 0.01 * d["non_expert"] + 0.01 * d["sparsity"]
+    scheduled = balance * 0.5 * d["balance"] + lcnn * (0.02 * d["lcnn_real"] + 0.03 * d["lcnn_fake"])
+    assert d["loss"] == pytest.approx(fixed + scheduled, abs=1e-6)
+
+
+def test_accumulation_gives_the_whole_batchs_gradient_apart_from_the_balance_term():
+    def gradient(passes, beta):
+        with tiny_engine(SMOOTH_MLP | {"train.accumulate": passes, "loss.beta_d": beta}) as engine:
+            phase = engine.recipe.phases[0]
+            torch.manual_seed(0)
+            engine.backpropagate(phase, phase.draw(torch.tensor(0)))
+            return engine.recipe.networks["head"].weight.grad
+
+    torch.testing.assert_close(gradient(4, 0.0), gradient(1, 0.0), rtol=0, atol=1e-6)
+    assert not torch.allclose(gradient(4, 5.0), gradient(1, 5.0), rtol=0, atol=1e-4)
+
+
+def test_a_non_finite_loss_is_named_by_its_step():
+    with tiny_engine() as engine:
+        losses(engine, 3)
+        engine.step()
+        engine.recipe.networks["head"].bias.data[0] = torch.nan
+        for _ in range(4):
+            engine.step()
+        with pytest.raises(Diverged, match="at step 5$"):
+            engine.take_statistics()
+
+
+class Tape(TorchDispatchMode):
+    """A CUDA graph's rules on a CPU: the same operators are replayed on the same memory, and no Python runs again."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert torch.Tag.data_dependent_output not in operator.tags, f"{operator} would wait for the device"
+        assert torch.Tag.dynamic_output_shape not in operator.tags, f"{operator} would wait for the device"
+        result = operator(*args, **kwargs or {})
+        if operator.namespace != "profiler":
+            self.calls.append((operator, copy.copy(args), kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        made = {}
+        for operator, args, kwargs, recorded in self.calls:
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: made.get(id(x), x), (args, kwargs))
+            results = tree_leaves(operator(*args, **kwargs))
+            made |= {id(old): new for old, new in zip(tree_leaves(recorded), results, strict=True)}
+
+
+class TapeCapturer:
+    def __init__(self, device): ...
+
+    side_stream = nullcontext
+
+    def capture(self, step):
+        with Tape() as tape:
+            step()
+        return tape.replay
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides"),
+    [
+        ("mnist", EVERY_TERM | {"loss.backend": "triton"}),
+        ("mnist-labels", {"data.placement": "stream", "train.accumulate": 2}),
+        ("mnist-gman", {"model.heads": 2}),
+    ],
+)
+def test_a_recorded_step_replays_exactly_and_never_waits_for_the_device(preset, overrides, monkeypatch):
+    if "loss.backend" in overrides and torch.cuda.is_available():
+        pytest.skip("needs TRITON_INTERPRET=1")
+    monkeypatch.setattr(engine_module, "Capturer", TapeCapturer)
+    monkeypatch.setattr("fastmcl.data.batches.INDEX_TABLE_STEPS", 4)
+    with tiny_engine(overrides, preset) as engine:
+        expected, expected_state = losses(engine, 6), engine.state.snapshot()
+    with tiny_engine(overrides, preset, prepare=False) as unused:
+        engine = Engine(
+            unused.recipe, dataclasses.replace(unused.tuning, cuda_graph=True), seed=0, accumulate=unused.accumulate
+        )
+        for optimizer in engine.state.optimizers.values():
+            optimizer.param_groups[0]["capturable"] = False  # PyTorch allows it on a card only.
+        engine.prepare()
+        monkeypatch.setattr(engine, "_run", None)
+        assert torch.equal(losses(engine, 6), expected)
+        assert_same_tensors(engine.state.snapshot(), expected_state)

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from fastmcl.config_files import load_config
+from fastmcl.models import dcgan
+from fastmcl.training.networks import build_networks
+from helpers.engines import tiny_engine
+
+
+@pytest.mark.parametrize("size", [16, 32, 64, 128, 256])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_dcgan_has_every_size(size, channels):
+    generator, discriminator = dcgan.Generator(8, size, channels, 2), dcgan.Discriminator(size, channels, 2)
+    images = generator(torch.randn(3, 8))
+    assert images.shape == (3, channels, size, size) and images.abs().max() <= 1
+    assert discriminator(images).shape == (3, discriminator.features)
+
+
+def test_the_papers_discriminator_has_8192_features_in_a_free_view():
+    discriminator = dcgan.Discriminator(64, 3, 64).to(memory_format=torch.channels_last)
+    features = discriminator(torch.randn(2, 3, 64, 64).contiguous(memory_format=torch.channels_last))
+    assert features.shape == (2, 8192) and features.is_contiguous() and features._base is not None
+
+
+def test_spectral_norm_covers_every_layer_and_the_heads():
+    networks = build_networks(load_config("cifar10-sngan", {"model.width": 4, "model.heads": 3}), (3, 32, 32))
+    layers = [layer for layer in [*networks["discriminator"].layers, networks["head"]] if hasattr(layer, "weight")]
+    assert len(layers) == 4
+    for layer in layers:
+        assert torch.linalg.matrix_norm(layer.weight.flatten(1), 2).item() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("softness", [0.0, 1.0])
+def test_gman_mixes_its_discriminators_losses_by_a_softmax(softness):
+    overrides = {"model.heads": 3, "gman.softness": softness, "gman.dropout_min": 0.0, "gman.dropout_max": 0.0}
+    with tiny_engine(overrides, "mnist-gman") as engine:
+        networks, noise = engine.recipe.networks, torch.randn(12, 8)
+        for index, head in enumerate(networks["heads"]):
+            head.bias.data.fill_(index)
+        loss, _ = engine.recipe.phases[1].loss(torch.tensor(0), noise)
+    pairs = zip(networks["discriminators"], networks["heads"], strict=True)
+    each = torch.stack([-head(body(networks["generator"](noise))).sigmoid().log().mean() for body, head in pairs])
+    weights = (softness * each).exp()
+    torch.testing.assert_close(loss, (weights * each).sum() / weights.sum())
+
+
+def test_labels_choose_the_experts():
+    with tiny_engine({"train.batch": 40}, "mnist-labels") as engine:
+        engine.step()
+        assert engine.take_statistics()["discriminator.share"] == [0.25] * 4 + [0] * 6
+
+
+def test_the_generators_own_lcnn_penalty_is_its_mean_squared_pre_activation():
+    noise, totals = torch.randn(12, 8), []
+    for weight in (0.0, 3.0):
+        with tiny_engine({"penalty.generator_lcnn": weight}) as engine:
+            totals.append(engine.recipe.phases[1].loss(torch.tensor(0), noise)[0])
+    expected = 3 * engine.recipe.networks["generator"](noise).atanh().square().mean()
+    torch.testing.assert_close(totals[1] - totals[0], expected, rtol=1e-4, atol=1e-6)
