@@ -100,7 +100,9 @@ def main() -> None:
     comparison, title = comparisons[options.name], f"{options.name}-{options.scale}"
     shared = flatten(comparison[options.scale])
     seeds = shared.pop("seeds")
-    variants = {label: flatten(variant) | {"runs": []} for label, variant in comparison["variants"].items()}
+    variants: dict[str, dict[str, Any]] = {
+        label: flatten(variant) | {"runs": []} for label, variant in comparison["variants"].items()
+    }
     for seed in range(seeds):
         for label, variant in variants.items():
             terminal.say(f"{label}, seed {seed}")

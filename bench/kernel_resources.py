@@ -107,10 +107,10 @@ def build(case: Case, dtype: torch.dtype) -> list[dict[str, Any]]:
         empty(per_head if case.generator else None),
     )
     wanted = [x is not None and not (case.generator and index > 0) for index, x in enumerate(inputs)]
-    settings = case.kind, case.generator, case.experts, True, 1.0, [0.5] * 5
+    settings: Any = case.kind, case.generator, case.experts, True, 1.0, [0.5] * 5
     with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(fused, "check_runnable"):
-        loss, _, share, _, *saved = fused.run_forward(*inputs, labels, target, empty(()), None, *settings)
-        fused.run_backward(*inputs, wanted, loss, share if case.labels else None, *saved, 1.0)
+        outputs = fused.run_forward(*inputs, labels, target, empty(()), None, *settings)
+        fused.run_backward(*inputs, wanted, outputs[0], outputs[2] if case.labels else None, *outputs[4:], 1.0)
     return builds
 
 

@@ -56,7 +56,7 @@ def read_settings(source: str | Path) -> dict[str, Any]:
 
 
 def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for section, keys in tables.items():
         settings |= {f"{section}.{k}": v for k, v in keys.items()} if isinstance(keys, dict) else {section: keys}
     return settings

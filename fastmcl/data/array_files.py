@@ -42,7 +42,7 @@ def _read_npy(path: Path) -> np.ndarray:
 
 
 def _read_npz(path: Path) -> np.ndarray:
-    with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         names = {name.lower(): name for name in archive.files}
         known = [names[name] for name in NPZ_NAMES if name in names]
         if known:

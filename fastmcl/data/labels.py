@@ -22,7 +22,7 @@ def _stored_labels(path: Path) -> np.ndarray | None:
         digits = loadmat(path, variable_names=["y"]).get("y")
         return None if digits is None else digits % 10  # SVHN calls the digit 0 class 10.
     if suffix == ".npz":
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return next((archive[name] for name in archive.files if name.lower() in NPZ_NAMES), None)
     if is_idx(path.name):
         sibling = path.with_name(re.sub(r"images(.)idx3", r"labels\1idx1", path.name))

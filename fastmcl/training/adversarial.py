@@ -14,7 +14,7 @@ class Adversarial:
     def __init__(self, context: Context) -> None:
         self.context = context
         config = context.config
-        self.networks = build_networks(config, context.sample_shape, context.group)
+        self.networks = build_networks(config, context.sample_shape, context.group, context.head_type)
         self.generator: Any = self.networks["generator"]
         # Plain numbers, because torch.compile would otherwise guard on the whole config.
         self.channels_last = context.channels_last
@@ -51,4 +51,4 @@ class Adversarial:
 
 
 def statistics(output: LossOutput) -> Statistics:
-    return {**output.terms, "share": output.counts / output.counts.sum()}
+    return {**output.terms, "share": output.counts}

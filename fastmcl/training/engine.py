@@ -82,21 +82,17 @@ class Engine:
     def _warm_up_stream(self) -> AbstractContextManager[None]:
         return nullcontext() if self._capturer is None else self._capturer.side_stream()
 
-    def _due(self, step: int) -> Due:
-        return tuple(phase for phase in self.recipe.phases if step % phase.period == 0)
-
     def prepare(self) -> None:
         """Compile, warm up and capture, then undo what that did to the state. Call it once, before the first step."""
         saved, start = self.state.snapshot(), self.steps_done
-        cycle = math.lcm(*(phase.period for phase in self.recipe.phases))
-        kinds_of_step = dict.fromkeys(self._due(step) for step in range(cycle))  # The first has every phase.
+        kinds_of_step = self.recipe.kinds_of_step()
         # DDP settles its buckets after one step, and times itself with events, which cannot be captured, for ten.
         graphed, reduced = self._capturer is not None, self.group is not None
         repeats = 11 if graphed and reduced else 3 if graphed or reduced else 1
         # One graph a phase: splitting it at DDP's buckets would gain nothing for networks this small.
         with self._warm_up_stream(), torch._dynamo.config.patch(optimize_ddp=False):
             self._stage()
-            for due in [*kinds_of_step] * repeats:
+            for due in kinds_of_step * repeats:
                 self._run(due)
         if self._capturer is not None:
             self._replays = {due: self._capturer.capture(partial(self._run, due)) for due in kinds_of_step}
@@ -113,7 +109,7 @@ class Engine:
     def step(self, section: Section | None = None) -> None:
         """Queue one step, without waiting for the device. With `section`, it is run part by part, not replayed."""
         self._stage()
-        due = self._due(self.steps_done)
+        due = self.recipe.due(self.steps_done)
         if self._replays and section is None:
             self._replays[due]()
         else:
@@ -166,7 +162,7 @@ class Engine:
             dist.all_reduce(finite_steps, dist.ReduceOp.MIN, group=self.group)
         if finite_steps.item() < self.steps_done:
             raise Diverged(f"the loss is not finite at step {finite_steps.item() + 1}")
-        statistics = {}
+        statistics: dict[str, float | list[float]] = {}
         for phase in self.recipe.phases:
             if runs := math.ceil(self.steps_done / phase.period) - math.ceil(self._read_at / phase.period):
                 means = self._tallies[phase.name].take_means(runs * self.accumulate, self.group)

@@ -19,7 +19,9 @@ def _generator(config: Config, shape: tuple[int, ...]) -> nn.Module:
     return mlp.Generator(model.latent, shape, model.width, model.depth)
 
 
-def _discriminator(config: Config, shape: tuple[int, ...], heads: int, group: Any) -> tuple[nn.Module, MCLHead]:
+def _discriminator(
+    config: Config, shape: tuple[int, ...], heads: int, group: Any, head_type: type[MCLHead]
+) -> tuple[nn.Module, MCLHead]:
     model = config.model
     body: dcgan.Discriminator | mlp.Discriminator
     if model.kind == "dcgan":
@@ -27,7 +29,7 @@ def _discriminator(config: Config, shape: tuple[int, ...], heads: int, group: An
     else:
         body = mlp.Discriminator(shape, model.width, model.depth)
     loss = config.loss
-    head = MCLHead(body.features, heads, loss.to_config(), backend=loss.backend, group=group, sync_parameters=False)
+    head = head_type(body.features, heads, loss.to_config(), backend=loss.backend, group=group, sync_parameters=False)
     if model.spectral_norm:
         for layer in [*body.modules(), head]:
             if isinstance(layer, nn.Conv2d | nn.Linear | MCLHead):
@@ -46,14 +48,20 @@ class Mixer(nn.Module):
         return nn.functional.softplus(self.raw)
 
 
-def build_networks(config: Config, shape: tuple[int, ...], group: dist.ProcessGroup | None = None) -> dict[str, Any]:
+def build_networks(
+    config: Config, shape: tuple[int, ...], group: dist.ProcessGroup | None = None, head_type: type[MCLHead] = MCLHead
+) -> dict[str, Any]:
     """On the CPU, from the run's seed alone: the same weights on every rank and device."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.train.seed)
         networks = {"generator": _generator(config, shape)}
         if config.train.recipe == "mcl":
-            networks["discriminator"], networks["head"] = _discriminator(config, shape, config.model.heads, group)
+            networks["discriminator"], networks["head"] = _discriminator(
+                config, shape, config.model.heads, group, head_type
+            )
             return networks
-        bodies, heads = zip(*(_discriminator(config, shape, 1, None) for _ in range(config.model.heads)), strict=True)
+        bodies, heads = zip(
+            *(_discriminator(config, shape, 1, None, head_type) for _ in range(config.model.heads)), strict=True
+        )
         networks |= {"discriminators": nn.ModuleList(bodies), "heads": nn.ModuleList(heads)}
         return networks | ({"mixer": Mixer()} if config.gman.softness == "learned" else {})

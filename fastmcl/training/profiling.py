@@ -1,5 +1,6 @@
 """Where a step's time goes: by part, and by kernel."""
 
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from fastmcl.files import write_atomically
 from fastmcl.training.engine import Engine
 
 
@@ -57,7 +59,9 @@ def profile_engine(engine: Engine, steps: int, trace: Path | None = None) -> Pro
         synchronize(device)
     engine.restore(saved, start)
     if trace is not None:
-        profiler.export_chrome_trace(str(trace))
+        with tempfile.TemporaryDirectory() as folder:  # The profiler only logs a failure to write.
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+            write_atomically(trace, Path(folder, "trace.json").read_bytes())
 
     kernels, communication = [], 0.0
     for event in profiler.key_averages():

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,11 @@ def launched_by_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
 
 
+def _new_group(backend: str, timeout: timedelta) -> dist.ProcessGroup:
+    group: Any = dist.new_group(backend=backend, timeout=timeout)
+    return group
+
+
 def _abandon(message: str) -> NoReturn:
     """Exit at once. The main thread may be stuck in a collective, and a normal exit would wait for it."""
     try:
@@ -41,7 +46,7 @@ class _Heartbeat(threading.Thread):
     def __init__(self) -> None:
         super().__init__(daemon=True)
         self.leaving = False
-        self._group = dist.new_group(backend="gloo", timeout=HEARTBEAT_TIMEOUT)
+        self._group = _new_group("gloo", HEARTBEAT_TIMEOUT)
 
     def run(self) -> None:
         while True:
@@ -88,7 +93,7 @@ class Ranks:
             _exit_with_launcher()
         dist.init_process_group("gloo")
         heartbeat = _Heartbeat()
-        ranks = Ranks(dist.new_group(backend="gloo", timeout=PATIENCE))
+        ranks = Ranks(_new_group("gloo", PATIENCE))
         heartbeat.start()
         try:
             yield ranks
@@ -109,7 +114,7 @@ class Ranks:
     def gradient_group(self, device: torch.device) -> dist.ProcessGroup | None:
         if self._control is None:
             return None
-        return dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        return _new_group("nccl" if device.type == "cuda" else "gloo", PATIENCE)
 
     def greatest(self, *values: float) -> list[float]:
         """Through the host, so that no rank waits for its device."""

@@ -1,5 +1,6 @@
 """What a recipe declares, and all that the engine knows about a model."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from fastmcl.config import Config
 from fastmcl.data.batches import Batches
+from fastmcl.loss.modules import MCLHead
 
 Statistics = dict[str, Tensor]
+"""A scalar is logged as its mean, and a vector of counts as shares."""
 
 
 class Adam(NamedTuple):
@@ -44,6 +47,18 @@ class Recipe:
     averaged: dict[str, float] = field(default_factory=dict)
     """The networks that get a moving average, with its decay."""
 
+    @property
+    def cycle(self) -> int:
+        """After this many steps the phases repeat."""
+        return math.lcm(*(phase.period for phase in self.phases))
+
+    def due(self, step: int) -> tuple[Phase, ...]:
+        return tuple(phase for phase in self.phases if step % phase.period == 0)
+
+    def kinds_of_step(self) -> list[tuple[Phase, ...]]:
+        """The first has every phase."""
+        return list(dict.fromkeys(map(self.due, range(self.cycle))))
+
 
 @dataclass(frozen=True)
 class Context:
@@ -56,6 +71,8 @@ class Context:
     device: torch.device
     group: dist.ProcessGroup | None = None
     channels_last: bool = True
+    head_type: type[MCLHead] = MCLHead
+    """The benchmark's baselines bring their own."""
 
     @property
     def ranks(self) -> int:

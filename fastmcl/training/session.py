@@ -23,7 +23,7 @@ from fastmcl.training.plan import Plan, Request, make_plan
 from fastmcl.training.profiling import profile_engine
 from fastmcl.training.ranks import Ranks
 from fastmcl.training.recorder import Recorder, require_tensorboard
-from fastmcl.training.run_folder import RunFolder, open_checkpoint
+from fastmcl.training.run_folder import open_checkpoint
 from fastmcl.training.stopping import StopVote
 from fastmcl.training.summary import describe_data, describe_engine
 from fastmcl.training.transfer import take_weights

@@ -51,7 +51,7 @@ class TrainingState:
         self.scalers = {phase.name: torch.amp.GradScaler(tuning.device.type, enabled=scaled) for phase in recipe.phases}
 
     def _live_tensors(self) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for prefix, modules in (("network", self.networks), ("average", self.averages)):
             for name, module in modules.items():
                 tensors |= module.state_dict(prefix=f"{prefix}.{name}.")

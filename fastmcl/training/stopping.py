@@ -28,7 +28,7 @@ class StopVote:
         try:
             yield
         finally:
-            # A job often gets its signal twice, directly and through torchrun, and the second must not cut the exit short.
+            # A signal often comes twice, directly and through torchrun; the second must not cut the exit short.
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_IGN if self._received else handler)
 

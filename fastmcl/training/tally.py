@@ -30,6 +30,7 @@ class Tally:
             dist.all_reduce(means, group=group)
             means /= dist.get_world_size(group)
         parts = means.cpu().split([shape.numel() for shape in self._shapes.values()])
-        return {
-            name: part.view(shape).tolist() for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
-        }
+        shaped = (
+            part / part.sum() if shape else part[0] for shape, part in zip(self._shapes.values(), parts, strict=True)
+        )
+        return {name: value.tolist() for name, value in zip(self._shapes, shaped, strict=True)}

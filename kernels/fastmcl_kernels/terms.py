@@ -342,7 +342,8 @@ def launch_terms(
 
     counts = torch.empty(heads, dtype=torch.int64, device=device)
     out = Outputs(
-        empty(), empty(TERMS.value), empty(heads), counts, empty(rows, heads), empty(ranked_rows, heads), empty(3, heads)
+        empty(), empty(TERMS.value), empty(heads), counts,
+        empty(rows, heads), empty(ranked_rows, heads), empty(3, heads),
     )  # fmt: skip
     finish_arguments = (
         heads, coefficients, None if target is None else target.contiguous(), balance_scale, lcnn_scale,

@@ -76,5 +76,5 @@ def test_init_from_takes_what_fits_on_new_data(fastmcl, tiny, run):
 
 def test_importing_the_package_loads_only_the_op():
     script = "import sys, fastmcl; print(*sys.modules)"
-    loaded = {name for name in finish(start(sys.executable, "-c", script)).out.split()}
+    loaded = set(finish(start(sys.executable, "-c", script)).out.split())
     assert not loaded & {"pydantic", "rich", "PIL", "typer", "fastmcl.training", "fastmcl_kernels"}

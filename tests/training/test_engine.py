@@ -1,15 +1,12 @@
-import copy
 import dataclasses
-from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastmcl.training import engine as engine_module
 from fastmcl.training.engine import Diverged, Engine
 from helpers.engines import PLAIN, assert_same_tensors, losses, tiny_engine, tiny_losses
+from helpers.tape import TapeCapturer
 
 EVERY_TERM = {"loss.gamma": 0.01, "loss.lcnn_real": 0.02, "loss.lcnn_fake": 0.03, "schedule.lcnn_final": 5.0}
 SMOOTH_MLP = {"model.kind": "image-mlp", "model.width": 16, "model.depth": 1} | EVERY_TERM
@@ -131,43 +128,8 @@ def test_a_non_finite_loss_is_named_by_its_step():
         engine.recipe.networks["head"].bias.data[0] = torch.nan
         for _ in range(4):
             engine.step()
-        with pytest.raises(Diverged, match="at step 5$"):
+        with pytest.raises(Diverged, match=r"at step 5$"):
             engine.take_statistics()
-
-
-class Tape(TorchDispatchMode):
-    """A CUDA graph's rules on a CPU: the same operators are replayed on the same memory, and no Python runs again."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert torch.Tag.data_dependent_output not in operator.tags, f"{operator} would wait for the device"
-        assert torch.Tag.dynamic_output_shape not in operator.tags, f"{operator} would wait for the device"
-        result = operator(*args, **kwargs or {})
-        if operator.namespace != "profiler":
-            self.calls.append((operator, copy.copy(args), kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        made = {}
-        for operator, args, kwargs, recorded in self.calls:
-            args, kwargs = tree_map_only(torch.Tensor, lambda x: made.get(id(x), x), (args, kwargs))
-            results = tree_leaves(operator(*args, **kwargs))
-            made |= {id(old): new for old, new in zip(tree_leaves(recorded), results, strict=True)}
-
-
-class TapeCapturer:
-    def __init__(self, device): ...
-
-    side_stream = nullcontext
-
-    def capture(self, step):
-        with Tape() as tape:
-            step()
-        return tape.replay
 
 
 @pytest.mark.parametrize(

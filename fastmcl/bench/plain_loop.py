@@ -1,0 +1,99 @@
+"""The baselines' training loop: a recipe's networks and losses, driven by plain PyTorch in place of the engine."""
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastmcl.training.graphs import Capturer
+from fastmcl.training.recipe import Phase, Recipe
+
+
+@dataclass(frozen=True)
+class Style:
+    mixed: bool = False
+    """bf16 autocast, channels-last and fused Adam."""
+    compile_mode: str | None = None
+    one_graph: bool = False
+
+
+STYLES = {
+    "eager fp32": Style(),
+    "eager bf16": Style(mixed=True),
+    "reduce-overhead": Style(mixed=True, compile_mode="reduce-overhead"),
+    "one graph": Style(mixed=True, compile_mode="default", one_graph=True),
+}
+
+
+def _floats(network: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
+
+
+class PlainLoop:
+    def __init__(self, recipe: Recipe, style: Style, device: torch.device, accumulate: int = 1) -> None:
+        self.recipe, self._style, self._device, self._accumulate = recipe, style, device, accumulate
+        layout = torch.channels_last if style.mixed else torch.contiguous_format
+        for network in recipe.networks.values():
+            network.to(device, memory_format=layout)  # type: ignore[call-overload]
+        self._parameters = {name: list(network.parameters()) for name, network in recipe.networks.items()}
+        self._optimizers = {
+            name: torch.optim.Adam(self._parameters[name], *adam, fused=style.mixed or None, capturable=style.one_graph)
+            for name, adam in recipe.optimizers.items()
+        }
+        self.averages = {name: copy.deepcopy(recipe.networks[name]) for name in recipe.averaged}
+        self._averaged = [
+            (_floats(self.averages[name]), _floats(recipe.networks[name]), 1 - decay)
+            for name, decay in recipe.averaged.items()
+        ]
+        self._losses = {phase.name: self._loss(phase) for phase in recipe.phases}
+        self._step, self.steps_done = torch.zeros((), dtype=torch.int64, device=device), 0
+        self._replays: dict[tuple[Phase, ...], Callable[[], None]] = {}
+
+    def _loss(self, phase: Phase) -> Callable[..., Tensor]:
+        def loss(*inputs: Any) -> Tensor:
+            return phase.loss(*inputs)[0]
+
+        mode = self._style.compile_mode
+        return torch.compile(loss, mode=mode, dynamic=False) if mode and phase.compilable else loss
+
+    def prepare(self) -> None:
+        capturer = Capturer(self._device) if self._style.one_graph else None
+        self.recipe.batches.stage(0)
+        with nullcontext() if capturer is None else capturer.side_stream():
+            for due in self.recipe.kinds_of_step() * (3 if self._style.compile_mode else 1):
+                self._run(due)
+        if capturer is not None:
+            self._replays = {due: capturer.capture(partial(self._run, due)) for due in self.recipe.kinds_of_step()}
+
+    def step(self) -> None:
+        self.recipe.batches.stage(self.steps_done)
+        due = self.recipe.due(self.steps_done)
+        if self._replays:
+            self._replays[due]()
+        else:
+            self._run(due)
+        self.steps_done += 1
+
+    def _run(self, due: tuple[Phase, ...]) -> None:
+        for phase in due:
+            if self._style.compile_mode == "reduce-overhead":
+                torch.compiler.cudagraph_mark_step_begin()
+            for name, parameters in self._parameters.items():
+                for parameter in parameters:
+                    parameter.requires_grad_(name in phase.updates)
+            for inputs in zip(*(x.chunk(self._accumulate) for x in phase.draw(self._step)), strict=True):
+                cached = not self._style.one_graph
+                with torch.autocast(self._device.type, torch.bfloat16, self._style.mixed, cache_enabled=cached):
+                    loss = self._losses[phase.name](self._step, *inputs)
+                (loss if self._accumulate == 1 else loss / self._accumulate).backward()
+            for name in phase.updates:
+                self._optimizers[name].step()
+                self._optimizers[name].zero_grad()
+        for average, live, weight in self._averaged:
+            torch._foreach_lerp_(average, live, weight)
+        self._step += 1

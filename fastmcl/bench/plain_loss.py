@@ -1,0 +1,88 @@
+"""The baselines' loss: what a skilled user would write, with no term that has no weight and nothing for a log."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from fastmcl.loss.config import LossConfig
+from fastmcl.loss.functional import LossOutput
+from fastmcl.loss.modules import MCLHead
+from fastmcl.loss.reference import fake_loss, fooling_loss, real_loss, soft_loss
+
+NO_COUNTS = torch.empty(0)
+
+
+def plain_logits(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` in the features' type, then fp32."""
+    rows = features.movedim(1, -1).flatten(0, -2)
+    return linear(rows, weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype)).float()
+
+
+def _reduced(values: Tensor, config: LossConfig) -> Tensor:
+    return values.mean() if config.reduction == "mean" else values.sum()
+
+
+def _expert_terms(s: Tensor, expert_loss: Any, config: LossConfig, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The experts' term, and its sum with the weighted non-experts'."""
+    if s.shape[1] == 1:
+        expert = _reduced(expert_loss(s, config.kind), config)
+        return expert, expert
+    if labels is None:
+        best, chosen = s.max(1, keepdim=True) if config.experts == 1 else s.topk(config.experts, 1)
+    else:
+        chosen = labels.repeat_interleave(len(s) // len(labels))[:, None]
+        best = s.gather(1, chosen)
+    expert = _reduced(expert_loss(best, config.kind), config)
+    if not config.alpha:
+        return expert, expert
+    others = soft_loss(s, config.kind).scatter(1, chosen, 0.0).sum()
+    return expert, expert + others * (config.alpha / (len(s) if config.reduction == "mean" else 1))
+
+
+def _log_share(s: Tensor, tau: float) -> Tensor:
+    return (s if tau == 1 else s / tau).log_softmax(1).logsumexp(0) - math.log(len(s))
+
+
+def plain_discriminator_loss(
+    real: Tensor,
+    fake: Tensor,
+    config: LossConfig,
+    balance_scale: float | Tensor = 1.0,
+    lcnn_scale: float | Tensor = 1.0,
+    labels: Tensor | None = None,
+) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+    """From logits to the loss, its two main terms, and log q. With one head it is the ordinary GAN loss."""
+    heads, log_q = real.shape[1], None
+    expert, loss = _expert_terms(real, real_loss, config, labels)
+    rejected = _reduced(fake_loss(fake, config.kind), config)
+    loss = loss + rejected
+    if heads > 1:
+        log_q = _log_share(real, config.tau)
+        loss = loss - (log_q.mean() + math.log(heads)) * (config.beta_d * balance_scale)
+    if config.gamma:
+        loss = loss + real.sigmoid().sum() * (config.gamma / (len(real) if config.reduction == "mean" else 1))
+    for logits, weight in ((real, config.lcnn_real), (fake, config.lcnn_fake)):
+        if weight:
+            loss = loss + _reduced(logits.square(), config) * (weight * lcnn_scale)
+    return loss, {"expert": expert, "fake": rejected}, log_q
+
+
+class PlainHead(MCLHead):
+    def _loss(
+        self, loss: str, inputs: tuple[Any, ...], weight: Tensor | None, bias: Tensor | None, options: dict[str, Any]
+    ) -> LossOutput:
+        assert weight is not None
+        config, logits = self.config, [plain_logits(features, weight, bias) for features in inputs]
+        if loss == "discriminator":
+            total, terms, log_q = plain_discriminator_loss(logits[0], logits[1], config, **options)
+            if log_q is not None:
+                self.log_share.copy_(log_q.detach())
+            return LossOutput(total, terms, self.log_share, NO_COUNTS)
+        expert, total = _expert_terms(logits[0], fooling_loss, config, None)
+        if self.heads > 1 and config.beta_g:
+            divergence = self.log_share.exp() * (self.log_share - _log_share(logits[0], config.tau))
+            total = total + divergence.sum() * (config.beta_g * options["balance_scale"])
+        return LossOutput(total, {"expert": expert}, self.log_share, NO_COUNTS)

@@ -1,0 +1,145 @@
+"""`fastmcl bench step`: a whole training step, after the MCL-GAN paper's Table 13."""
+
+import dataclasses
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastmcl.bench.machine import describe_machine
+from fastmcl.bench.plain_loop import STYLES, PlainLoop
+from fastmcl.bench.plain_loss import PlainHead
+from fastmcl.bench.random_data import random_samples
+from fastmcl.bench.rates import FlopCount, device_rates
+from fastmcl.bench.timing import Measurement, calls_to_fill, in_fresh_process, summarise, timed
+from fastmcl.config import Config
+from fastmcl.config_files import PATH_KEYS, build_config
+from fastmcl.training.assemble import RECIPES, build_context, build_engine, check_batches
+from fastmcl.training.engine import Engine
+from fastmcl.training.nvml import Nvml
+from fastmcl.training.profiling import Profile, profile_engine
+from fastmcl.training.tuning import Tuning
+
+ROWS = (*STYLES, "fastmcl")
+COLUMNS = ("one-head", "mcl", "gman")
+PROFILED_STEPS = 16
+
+
+def column_config(config: Config, column: str) -> Config:
+    one_head = {"loss.experts": 1, "train.assign_by_label": False}
+    recipe = {"train.recipe": "mcl"} if config.train.recipe == "gman" else {}
+    changes: dict[str, dict[str, Any]] = {
+        "one-head": {**one_head, **recipe, "model.heads": 1},
+        "mcl": recipe,
+        "gman": {**one_head, "train.recipe": "gman", "gman.split_batch": False},
+    }
+    return build_config(config.flat() | changes[column])
+
+
+def columns_for(config: Config) -> tuple[str, ...]:
+    """GMAN is the paper's baseline for its plain networks only."""
+    return COLUMNS if config.model.kind in ("mlp", "image-mlp", "dcgan") else COLUMNS[:2]
+
+
+def build_loop(config: Config, row: str, tuning: Tuning) -> Engine | PlainLoop:
+    context = build_context(config, random_samples(config), tuning)
+    if row == "fastmcl":
+        return build_engine(context, tuning)
+    context = dataclasses.replace(context, head_type=PlainHead, channels_last=STYLES[row].mixed)
+    return PlainLoop(RECIPES[config.train.recipe](context), STYLES[row], tuning.device, config.train.accumulate)
+
+
+def measure_step(config: Config, row: str, device: torch.device, seconds: float) -> Measurement:
+    tuning, nvml, on_gpu = Tuning.decide(config, device), Nvml(device), device.type == "cuda"
+    card_before = nvml.memory()["nvml_card_mib"]
+    with tuning.applied():
+        loop = build_loop(config, row, tuning)
+        start_seconds = timed(loop.prepare, 1, device)
+        if on_gpu and not (tuning.cuda_graph if row == "fastmcl" else STYLES[row].compile_mode):
+            # Forget cuDNN's trial workspaces. A graph allocates only while it is captured, so its peak must stay.
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        steps = calls_to_fill(loop.step, seconds, device, loop.recipe.cycle)
+        joules_before = nvml.joules()
+        elapsed = timed(loop.step, steps, device)
+        joules_after = nvml.joules()
+    joules = None if joules_before is None or joules_after is None else joules_after - joules_before or None
+    memory = nvml.memory()
+    card = memory["nvml_card_mib"]
+    return {
+        "ms": 1000 * elapsed / steps,
+        "images_per_second": steps * config.train.batch / elapsed,
+        "start_seconds": start_seconds,
+        "allocated_mib": torch.cuda.max_memory_allocated() / 2**20 if on_gpu else None,
+        "reserved_mib": torch.cuda.max_memory_reserved() / 2**20 if on_gpu else None,
+        "nvml_process_mib": memory["nvml_process_mib"],
+        "nvml_card_growth_mib": None if card is None or card_before is None else card - card_before,
+        "watts": joules and joules / elapsed,
+        "joules_per_1000_images": joules and 1000 * joules / (steps * config.train.batch),
+    }
+
+
+def flops_per_step(config: Config, device: torch.device) -> float:
+    loop = build_loop(config, "eager fp32", Tuning.decide(config, device))
+    with FlopCount() as count:
+        timed(loop.step, loop.recipe.cycle, device)
+    return count.total / loop.recipe.cycle
+
+
+def profile_step(config: Config, device: torch.device, trace: Path) -> Profile:
+    tuning = Tuning.decide(config, device)
+    with tuning.applied():
+        engine = build_engine(build_context(config, random_samples(config), tuning), tuning)
+        engine.prepare()
+        return profile_engine(engine, PROFILED_STEPS, trace)
+
+
+def steps_to_repay(fast: Measurement, slow: Measurement) -> int | None:
+    """After how many steps the faster variant has made up for its longer first start. None means never."""
+    saved_ms = (slow["ms"] or 0) - (fast["ms"] or 0)
+    extra_seconds = (fast["first_start_seconds"] or 0) - (slow["first_start_seconds"] or 0)
+    return math.ceil(1000 * max(extra_seconds, 0) / saved_ms) if saved_ms > 0 else None
+
+
+def _cell(rounds: list[Measurement], flops: float, matmul_rate: float) -> dict[str, Any]:
+    cell: dict[str, Any] = summarise(rounds)
+    del cell["start_seconds"]
+    cell["first_start_seconds"] = rounds[0]["start_seconds"]
+    cell["warm_start_seconds"] = summarise(rounds[1:])["start_seconds"] if rounds[1:] else None
+    cell["matmul_share"] = 1000 * flops / cell["ms"] / matmul_rate
+    return cell | {"rounds_ms": [found["ms"] for found in rounds]}
+
+
+def bench_step(
+    config: Config,
+    device: torch.device,
+    rows: list[str],
+    columns: list[str],
+    rounds: int,
+    seconds: float,
+    note: Callable[[str], None],
+) -> Iterator[dict[str, Any]]:
+    """Yields the results so far after each measurement. Every variant starts with an empty compile cache."""
+    configs = {column: column_config(config, column) for column in columns}
+    check_batches(configs[columns[0]], 1)
+    runnable = [row for row in rows if device.type == "cuda" or row == "fastmcl" or not STYLES[row].compile_mode]
+    rates = in_fresh_process(device_rates, device, seconds)
+    flops = {column: in_fresh_process(flops_per_step, configs[column], device) for column in columns}
+    cells: dict[str, dict[str, Any]] = {column: dict.fromkeys(rows) for column in columns}
+    tuning = Tuning.decide(config, device)
+    results = {"machine": describe_machine(device), **rates, "engine": tuning.describe(), "compiled": tuning.compile}
+    results |= {"settings": {k: v for k, v in config.flat().items() if k not in PATH_KEYS}, "flops": flops}
+    measured: dict[tuple[str, str], list[Measurement]] = {(column, row): [] for column in columns for row in runnable}
+    with tempfile.TemporaryDirectory() as caches:
+        for number in range(1, rounds + 1):
+            for index, ((column, row), found) in enumerate(measured.items()):
+                note(f"round {number} of {rounds}: {column}, {row}")
+                cache = Path(caches, str(index))
+                found.append(in_fresh_process(measure_step, configs[column], row, device, seconds, cache=cache))
+                cells[column][row] = _cell(found, flops[column], rates["matmul_flops_per_second"])
+                if column != "one-head" and (one_head := cells.get("one-head", {}).get(row)):
+                    cells[column][row]["overhead"] = cells[column][row]["ms"] / one_head["ms"] - 1
+                yield results | {"columns": cells}

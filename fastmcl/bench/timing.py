@@ -1,0 +1,69 @@
+"""Timing a callable, in a process of its own."""
+
+import math
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from fastmcl.errors import FastmclError
+from fastmcl.training.profiling import synchronize
+
+T = TypeVar("T")
+Measurement = dict[str, float | None]
+"""None is a quantity that this device cannot measure."""
+
+
+def timed(call: Callable[[], object], count: int, device: torch.device) -> float:
+    """Seconds for `count` calls, queued back to back."""
+    synchronize(device)
+    began = time.perf_counter()
+    for _ in range(count):
+        call()
+    synchronize(device)
+    return time.perf_counter() - began
+
+
+def calls_to_fill(call: Callable[[], object], seconds: float, device: torch.device, multiple: int = 1) -> int:
+    """Warm up for at least a fifth of `seconds`, and return how many calls take about `seconds`."""
+    count = multiple
+    while (elapsed := timed(call, count, device)) < seconds / 5:
+        count *= 2
+    return multiple * math.ceil(count * seconds / elapsed / multiple)
+
+
+def ms_per_call(call: Callable[[], object], seconds: float, device: torch.device) -> float:
+    count = calls_to_fill(call, seconds, device)
+    return 1000 * timed(call, count, device) / count
+
+
+def summarise(rounds: list[Measurement]) -> Measurement:
+    """Each quantity's median, and the range of "ms" as a share of its median."""
+    known = {key: [value for found in rounds if (value := found[key]) is not None] for key in rounds[0]}
+    medians: Measurement = {key: statistics.median(values) if values else None for key, values in known.items()}
+    times = known["ms"]
+    return medians | {"spread": (max(times) - min(times)) / statistics.median(times) if len(times) > 1 else None}
+
+
+def _with_cache(cache: Path | None, function: Callable[..., T], *arguments: Any) -> T:
+    if cache is not None:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=str(cache / "triton"))
+    return function(*arguments)
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: Any, cache: Path | None = None) -> T:
+    """No variant inherits another's memory pool, tuned kernels or compiled code. `cache` is for the compilers."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", function.__module__])  # Only imports are shared.
+    try:
+        with ProcessPoolExecutor(1, context) as pool:
+            return pool.submit(_with_cache, cache, function, *arguments).result()
+    except BrokenProcessPool as error:
+        raise FastmclError("a measuring process was killed; the usual cause is a lack of memory") from error

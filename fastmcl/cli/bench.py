@@ -1,0 +1,128 @@
+"""`fastmcl bench step`, `loss` and `scaling`."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from typer import Argument, Option, Typer
+
+from fastmcl.bench.loss import CPU_SWEEP, GPU_SWEEP, Shape, bench_loss
+from fastmcl.bench.scaling import bench_scaling
+from fastmcl.bench.step import COLUMNS, ROWS, bench_step, columns_for, profile_step
+from fastmcl.bench.timing import in_fresh_process
+from fastmcl.cli import bench_tables, terminal
+from fastmcl.cli.options import Assignments, Device, JsonFile, write_json
+from fastmcl.cli.tables import print_profile
+from fastmcl.config import Config
+from fastmcl.config_files import load_config, parse_assignments
+from fastmcl.errors import UserError
+from fastmcl.training.tuning import choose_device
+
+app = Typer(help="Measure speed, on random data.", no_args_is_help=True)
+
+Source = Annotated[str | None, Argument(metavar="[PRESET|FILE.toml]", help="By default the paper's DCGAN.")]
+Size = Annotated[int | None, Option(help="Side of the images.")]
+Width = Annotated[int | None, Option(help="Base channel count.")]
+Heads = Annotated[int | None, Option(help="M.")]
+Batch = Annotated[int | None, Option(min=1, help="Real samples a step. The generated ones keep their proportion.")]
+Rounds = Annotated[int, Option(min=1, help="Interleaved rounds.")]
+Seconds = Annotated[float, Option(min=0.001, max=3600, help="Length of one measurement.")]
+SMALL_ON_A_CPU = {"data.size": 32, "model.width": 16}
+
+
+def _config(
+    source: str | None, device: str, assignments: list[str] | None, batch: int | None, **sizes: int | None
+) -> tuple[Config, torch.device]:
+    chosen = choose_device(device)
+    keys = {"size": "data.size", "width": "model.width", "heads": "model.heads"}
+    overrides: dict[str, Any] = dict(SMALL_ON_A_CPU) if source is None and chosen.type == "cpu" else {}
+    overrides |= parse_assignments(assignments or []) | {keys[k]: v for k, v in sizes.items() if v is not None}
+    overrides["engine.device"] = device
+    config = load_config(source or "celeba", overrides)
+    if batch is not None:
+        latent_batch = max(1, batch * config.train.latent_batch // config.train.batch)
+        config = load_config(source or "celeba", overrides | {"train.batch": batch, "train.latent_batch": latent_batch})
+    return config, chosen
+
+
+def _chosen(option: str, given: list[str] | None, known: Sequence[str], default: Iterable[str]) -> list[str]:
+    for name in given or []:
+        if name not in known:
+            raise UserError(f"{option} must be one of {', '.join(map(repr, known))}; got {name!r}")
+    return [name for name in known if name in (given or default)]
+
+
+def _final(so_far: Iterator[dict[str, Any]], json_file: Path | None) -> dict[str, Any]:
+    """The file is written as the results come, so that a benchmark cut short keeps them."""
+    results = None
+    for results in so_far:
+        write_json(json_file, results)
+    if results is None:
+        raise UserError("these rows need a CUDA device")
+    return results
+
+
+@app.command()
+def step(
+    source: Source = None,
+    size: Size = None,
+    width: Width = None,
+    heads: Heads = None,
+    batch: Batch = None,
+    assignments: Assignments = None,
+    row: Annotated[list[str] | None, Option(help=f"Only these of: {', '.join(ROWS)}. Repeatable.")] = None,
+    column: Annotated[list[str] | None, Option(help=f"Only these of: {', '.join(COLUMNS)}. Repeatable.")] = None,
+    rounds: Rounds = 3,
+    seconds: Seconds = 2.0,
+    device: Device = "auto",
+    profile: Annotated[bool, Option("--profile", help="Also break fastmcl's step down, and write a trace.")] = False,
+    trace: Annotated[Path, Option(dir_okay=False, help="Where --profile writes its trace.")] = Path("trace.json"),
+    json_file: JsonFile = None,
+) -> None:
+    """Time a whole training step against plain PyTorch, with one head, M heads and GMAN."""
+    config, chosen = _config(source, device, assignments, batch, size=size, width=width, heads=heads)
+    rows, columns = _chosen("--row", row, ROWS, ROWS), _chosen("--column", column, COLUMNS, columns_for(config))
+    results = _final(bench_step(config, chosen, rows, columns, rounds, seconds, terminal.say), json_file)
+    bench_tables.print_step(results)
+    if profile:
+        found = in_fresh_process(profile_step, config, chosen, trace.absolute())
+        print_profile(found)
+        terminal.say(f"wrote {trace}, which Perfetto opens")
+        write_json(json_file, results | {"profile": dataclasses.asdict(found)})
+
+
+@app.command()
+def loss(
+    shape: Annotated[list[str] | None, Option(metavar="REAL,FAKE,F,M,DTYPE", help="In place of the sweep.")] = None,
+    rounds: Rounds = 3,
+    seconds: Seconds = 0.2,
+    device: Device = "auto",
+    json_file: JsonFile = None,
+) -> None:
+    """Time the op, forward and backward, against eager and compiled PyTorch."""
+    chosen = choose_device(device)
+    shapes = [*map(Shape.parse, shape)] if shape else GPU_SWEEP if chosen.type == "cuda" else CPU_SWEEP
+    bench_tables.print_loss(_final(bench_loss(shapes, chosen, rounds, seconds, terminal.say), json_file))
+
+
+@app.command()
+def scaling(
+    source: Source = None,
+    ranks: Annotated[list[int] | None, Option(min=1, help="Repeatable; by default 1, 2, 4… up to the GPUs.")] = None,
+    size: Size = None,
+    width: Width = None,
+    heads: Heads = None,
+    batch: Batch = None,
+    assignments: Assignments = None,
+    rounds: Rounds = 3,
+    seconds: Seconds = 2.0,
+    device: Device = "auto",
+    json_file: JsonFile = None,
+) -> None:
+    """Measure throughput by rank count on this node, at a fixed global batch and at a fixed batch per rank."""
+    config, chosen = _config(source, device, assignments, batch, size=size, width=width, heads=heads)
+    most = torch.cuda.device_count() if chosen.type == "cuda" else 2
+    counts = sorted(set(ranks or (2**power for power in range(most.bit_length()))))
+    bench_tables.print_scaling(_final(bench_scaling(config, chosen, counts, rounds, seconds, terminal.say), json_file))

@@ -1,0 +1,60 @@
+import json
+from pathlib import Path
+
+import pytest
+
+QUICK = ["--seconds", 0.01, "--device", "cpu", "--json", "results.json"]
+SMALL = ["--size", 16, "--width", 4, "--heads", 3, "--batch", 4]
+
+
+def results():
+    return json.loads(Path("results.json").read_bytes())
+
+
+def test_step(fastmcl):
+    out = fastmcl("bench", "step", *SMALL, *QUICK, "--rounds", 2, "--profile").out
+    order = [line for line in out.splitlines() if line.startswith("round")]
+    assert len(order) == 18 and order[8:10] == ["round 1 of 2: gman, fastmcl", "round 2 of 2: one-head, eager fp32"]
+    assert "GMAN, 3 discriminators" in out and "n/a" in out and "Time by kernel" in out
+    found = results()
+    assert (
+        found["machine"]["gpu"] is None and found["machine"]["torch"] and found["settings"]["train.latent_batch"] == 8
+    )
+    assert found["flops"]["one-head"] < found["flops"]["mcl"] < found["flops"]["gman"]
+    cell, one_head = (found["columns"][column]["fastmcl"] for column in ("mcl", "one-head"))
+    assert cell["ms"] == pytest.approx(sum(cell["rounds_ms"]) / 2) and cell["watts"] is None
+    assert cell["overhead"] == pytest.approx(cell["ms"] / one_head["ms"] - 1)
+    assert found["columns"]["mcl"]["one graph"] is None
+    assert json.loads(Path("trace.json").read_bytes())["traceEvents"]
+
+
+def test_loss(fastmcl):
+    assert "the PyTorch reference" in fastmcl("bench", "loss", "--shape", "8,4,32,3,fp32", *QUICK, "--rounds", 1).out
+    ((*_, variants),) = (shape.values() for shape in results()["shapes"])
+    assert list(variants) == ["fastmcl", "eager", "compiled", "one head"]
+    for cell in variants.values():
+        assert (
+            cell["bytes_per_second"] == pytest.approx(3 * 12 * 32 * 4 / cell["ms"] * 1000) and cell["graph_ms"] is None
+        )
+
+
+def test_scaling(fastmcl, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    fastmcl("bench", "scaling", *SMALL, *QUICK, "--rounds", 1)
+    strong, weak = results()["modes"].values()
+    assert [(row["ranks"], row["batch"]) for row in strong + weak] == [(1, 4), (2, 4), (1, 4), (2, 8)]
+    assert weak[1]["efficiency"] == pytest.approx(weak[0]["ms"] / weak[1]["ms"]) and weak[1]["gradient_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["loss", "--shape", "64x128"], "--shape takes REAL,FAKE,F,M,DTYPE"),
+        (["loss", "--shape", "1,1,1,300,bf16"], "M must be at most 256"),
+        (["step", "--row", "fast"], "--row must be one of"),
+        (["step", "--size", 48], "data.size must be"),
+        (["scaling", "--ranks", 3], "does not divide among 3 ranks"),
+    ],
+)
+def test_mistakes(fastmcl, arguments, message):
+    assert message in fastmcl("bench", *arguments, "--device", "cpu", status=2).err
