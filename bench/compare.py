@@ -14,14 +14,19 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import torch
+from judges import JUDGES, VERDICT_NAMES, Judge
+
 from fastmcl.bench.machine import describe_machine, machine_line
 from fastmcl.cli import terminal
+from fastmcl.config import Config
 from fastmcl.config_files import flatten, toml_value
+from fastmcl.data.load import Samples
 from fastmcl.errors import STOPPED_STATUS, FastmclError
 from fastmcl.evaluation.names import score_names
 from fastmcl.evaluation.scorer import training_scorer
 from fastmcl.files import write_atomically
-from fastmcl.training.observer import Observer
+from fastmcl.training.observer import Observer, Scorer
 from fastmcl.training.plan import Request
 from fastmcl.training.ranks import Ranks
 from fastmcl.training.run_folder import RunFolder
@@ -32,9 +37,14 @@ BENCH = Path(__file__).parent
 Scores = dict[str, Any]
 
 
-def scores_of_run(preset: str, settings: dict[str, Any], folder: Path) -> list[Scores]:
+def scores_of_run(preset: str, settings: dict[str, Any], folder: Path, judge: Judge | None) -> list[Scores]:
     """Train what is left of one run, and return its scores in step order."""
-    outcome = Session(Request(preset, settings, resume=folder), Ranks(), Observer(), training_scorer).run()
+
+    def make_scorer(config: Config, real: Samples, device: torch.device) -> Scorer:
+        score, verdict = training_scorer(config, real, device), None if judge is None else judge(real, device)
+        return lambda trained: score(trained) | ({} if verdict is None else verdict(trained))
+
+    outcome = Session(Request(preset, settings, resume=folder), Ranks(), Observer(), make_scorer).run()
     if outcome.stopped_by:
         terminal.say(f"stopped at step {outcome.step}; the same command continues")
         sys.exit(STOPPED_STATUS)
@@ -57,7 +67,7 @@ def table(results: dict[str, Any], shown: list[str]) -> str:
     variants = results["variants"]
     first_run = next(iter(variants.values()))["runs"][0]
     method = first_run[-1]["method"]
-    names = score_names(method)
+    names = score_names(method) | VERDICT_NAMES
     rows = [["variant", "checkpoint", *(names[key] for key in shown)], ["---"] * (2 + len(shown))]
     for label, variant in variants.items():
         chosen = {"final": [run[-1] for run in variant["runs"]]}
@@ -87,6 +97,7 @@ def main() -> None:
     parser.add_argument("name")
     parser.add_argument("--scale", choices=["full", "reduced"], default="full", help="the paper's, or a CPU's")
     parser.add_argument("--data", help="by default the preset's download")
+    parser.add_argument("--target", help="for translation")
     parser.add_argument("--runs", type=Path, default=Path("runs/compare"))
     parser.add_argument("--comparisons", type=Path, default=BENCH / "comparisons.toml")
     parser.add_argument("--results", type=Path, default=BENCH / "results")
@@ -107,9 +118,11 @@ def main() -> None:
         for label, variant in variants.items():
             terminal.say(f"{label}, seed {seed}")
             settings = shared | {key: value for key, value in variant.items() if "." in key} | {"train.seed": seed}
-            settings |= {"data.path": options.data} if options.data else {}
+            settings |= {k: v for k, v in (("data.path", options.data), ("data.target", options.target)) if v}
             folder = options.runs / title / re.sub(r"[^\w.]+", "-", f"{label} seed {seed}")
-            variant["runs"].append(scores_of_run(variant["preset"], settings, folder))
+            variant["runs"].append(
+                scores_of_run(variant["preset"], settings, folder, JUDGES.get(comparison.get("judge")))
+            )
 
     machine = describe_machine(choose_device(shared.get("engine.device", "auto")))
     results = {"name": options.name, "scale": options.scale, "seeds": seeds, "settings": shared, "machine": machine}

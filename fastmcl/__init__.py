@@ -14,7 +14,8 @@ __all__ = ["LossConfig", "LossOutput", "MCLHead", "MCLLoss", "discriminator_loss
 def load_generator(path: str | PathLike[str], device: str | torch.device = "cpu") -> torch.nn.Module:
     """Return the averaged generator of a run folder or a checkpoint file, in eval mode.
 
-    It maps `[N, generator.latent]` standard normal noise to points, or to NCHW images in [-1, 1].
+    It maps `[N, generator.latent]` standard normal noise to points, or to NCHW images in [-1, 1]. A conditional
+    one also takes class numbers, caption embeddings or images.
     """
     from fastmcl.training.trained import TrainedRun  # Here, so that `import fastmcl` loads only the op.
 

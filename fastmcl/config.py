@@ -11,8 +11,18 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Period = Annotated[int, Field(ge=1, le=256)]
 Switch = bool | Literal["auto"]
 Dataset = Literal["", "ring", "mnist", "fashion-mnist", "cifar10", "svhn"]
+
+PLAIN_KINDS = ("mlp", "image-mlp", "dcgan")
+SIZES = {
+    "dcgan": (16, 32, 64, 128, 256),
+    "stylegan2": (32, 64, 128, 256, 512, 1024),
+    "drit": (32, 64, 128, 256, 512),
+    "stackgan": (32, 64, 128, 256),
+}
 
 
 class Section(BaseModel):
@@ -22,6 +32,8 @@ class Section(BaseModel):
 class DataSettings(Section):
     path: str = ""
     """A folder, zip or array file."""
+    target: str = ""
+    """For translation: the second domain's pictures."""
     dataset: Dataset = ""
     """What to make or download when there is no path."""
     size: Count = 32
@@ -35,18 +47,44 @@ class DataSettings(Section):
 
 
 class ModelSettings(Section):
-    kind: Literal["mlp", "image-mlp", "dcgan"] = "dcgan"
+    kind: Literal["mlp", "image-mlp", "dcgan", "stylegan2", "drit", "stackgan"] = "dcgan"
     """The plain MLP takes points, and the others take images."""
     heads: Annotated[int, Field(ge=1, le=MAX_HEADS)] = 10
     """M: the discriminator's heads, or GMAN's separate discriminators."""
     width: Count = 64
-    """DCGAN's base channel count, or the MLP's hidden size."""
+    """The base channel count, StyleGAN2's greatest one, or the MLP's hidden size."""
     depth: Count = 3
-    """The MLP's hidden layers."""
+    """The MLP's hidden layers, StyleGAN2's mapping layers, or the residual blocks of DRIT and StackGAN++."""
     latent: Count = 100
     """Size of the generator's noise."""
     spectral_norm: bool = False
     """Normalise every discriminator layer, the heads included, in place of BatchNorm."""
+    conditional: bool = False
+    """Give DCGAN's generator and discriminator each sample's class."""
+
+
+class StyleGan2Settings(Section):
+    wide_up_to: Count = 32
+    """The largest side with `model.width` channels: 32 is the paper's configuration E, and 64 its F."""
+    mixing: Probability = 0.9
+    """How often a training sample mixes two styles."""
+
+
+class TranslationSettings(Section):
+    """The weights of DRIT's terms."""
+
+    content: Weight = 1.0
+    cycle: Weight = 10.0
+    reconstruction: Weight = 10.0
+    latent: Weight = 10.0
+    kl: Weight = 0.01
+
+
+class TextSettings(Section):
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """A sentence-transformers model on the hub, or its folder."""
+    kl: Weight = 2.0
+    """Weight of conditioning augmentation's KL term, a mean over the code's dimensions."""
 
 
 class LossSettings(Section):
@@ -71,6 +109,33 @@ class LossSettings(Section):
 class PenaltySettings(Section):
     generator_lcnn: Weight = 0.0
     """Weight of the mean square of the generator's last pre-activation. It follows the LCNN schedule."""
+    r1: Weight = 0.0
+    """γ: the penalty is γ/2 times the squared input gradient of a real sample's expert logits."""
+    r1_every: Period = 16
+    path_length: Weight = 0.0
+    """Weight of StyleGAN2's path-length penalty."""
+    path_length_every: Period = 4
+    mode_seeking: Weight = 0.0
+    """Weight of MSGAN's term, in a conditional run."""
+
+
+class AugmentSettings(Section):
+    probability: Probability = 0.0
+    """Of each transform on each image that the discriminator sees. With `adaptive`, it starts here."""
+    adaptive: bool = False
+    """Raise the probability while the discriminator overfits, and lower it otherwise."""
+    target: Probability = 0.6
+    """The mean sign of the real samples' expert scores above which it counts as overfitting."""
+    ramp_images: Count = 500_000
+    """Real images over which the probability could move by 1."""
+    colour: bool = True
+    translation: bool = True
+    cutout: bool = True
+    flip: bool = True
+
+    @property
+    def is_on(self) -> bool:
+        return self.adaptive or self.probability > 0
 
 
 class ScheduleSettings(Section):
@@ -100,6 +165,7 @@ class OptimizerSettings(Section):
 
 class TrainSettings(Section):
     recipe: Literal["mcl", "gman"] = "mcl"
+    """One discriminator with M heads, or M separate ones."""
     steps: Count = 50_000
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     batch: Count = 64
@@ -145,8 +211,12 @@ class EngineSettings(Section):
 class Config(Section):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
+    stylegan2: StyleGan2Settings = StyleGan2Settings()
+    translation: TranslationSettings = TranslationSettings()
+    text: TextSettings = TextSettings()
     loss: LossSettings = LossSettings()
     penalty: PenaltySettings = PenaltySettings()
+    augment: AugmentSettings = AugmentSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     gman: GmanSettings = GmanSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -165,11 +235,40 @@ class Config(Section):
             raise ValueError('train.assign_by_label needs loss.experts = 1 and train.recipe = "mcl"')
         if self.data.channels == 2:
             raise ValueError("data.channels must be 1 or 3; got 2")
-        if self.model.kind == "dcgan" and self.data.size not in (16, 32, 64, 128, 256):
-            raise ValueError(f"data.size must be 16, 32, 64, 128 or 256 for DCGAN; got {self.data.size}")
-        if self.model.kind != "mlp" and self.data.dataset == "ring" and not self.data.path:
+        kind, size = self.model.kind, self.data.size
+        if kind in SIZES and size not in SIZES[kind]:
+            raise ValueError(f"data.size must be one of {', '.join(map(str, SIZES[kind]))} for {kind}; got {size}")
+        if kind != "mlp" and self.data.dataset == "ring" and not self.data.path:
             raise ValueError('data.dataset "ring" holds points, which need model.kind = "mlp"')
+        for setting, is_set, kinds in (
+            ('train.recipe = "gman"', self.train.recipe == "gman", PLAIN_KINDS),
+            ("model.spectral_norm", self.model.spectral_norm, PLAIN_KINDS),
+            ("model.conditional", self.model.conditional, ("dcgan",)),
+            ("data.target", self.data.target, ("drit",)),
+            ("train.assign_by_label", self.train.assign_by_label, (*PLAIN_KINDS, "stylegan2")),
+            ("penalty.generator_lcnn", self.penalty.generator_lcnn, (*PLAIN_KINDS, "stylegan2")),
+            ("penalty.path_length", self.penalty.path_length, ("stylegan2",)),
+            ("augmentation", self.augment.is_on, ("image-mlp", *SIZES)),
+        ):
+            if is_set and kind not in kinds:
+                raise ValueError(f"{setting} needs model.kind to be one of {', '.join(kinds)}; got {kind}")
+        if self.model.conditional and self.train.recipe == "gman":
+            raise ValueError('model.conditional needs train.recipe = "mcl"')
+        if self.penalty.mode_seeking and not self.is_conditional:
+            raise ValueError("penalty.mode_seeking needs a conditional run: classes, translation or text")
+        if self.recipe in ("translation", "text") and self.train.latent_batch != self.train.batch:
+            raise ValueError(
+                f'{kind} makes a fake for each real image: train.latent_batch must be train.batch, or "auto"'
+            )
         return self
+
+    @property
+    def recipe(self) -> str:
+        return {"drit": "translation", "stackgan": "text"}.get(self.model.kind, self.train.recipe)
+
+    @property
+    def is_conditional(self) -> bool:
+        return self.model.conditional or self.recipe in ("translation", "text")
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted name."""

@@ -14,7 +14,8 @@ from fastmcl.errors import UserError, nearest
 from fastmcl.files import explaining
 
 DEFAULTS = Config().flat()
-PATH_KEYS = ("data.path", "data.cache", "train.init_from")
+PATH_KEYS = ("data.path", "data.target", "data.cache", "train.init_from")
+DERIVABLE_KEYS = ("train.batch", "train.latent_batch", "penalty.r1", "train.ema")
 MAX_CONFIG_BYTES = 2**20
 
 
@@ -91,8 +92,31 @@ def _explain(error: ValidationError) -> str:
     return f"{'.'.join(map(str, first['loc'][:2]))} must be {' or '.join(wants)}; got {first['input']!r}"
 
 
-def build_config(settings: Mapping[str, Any]) -> Config:
-    """Validate dotted settings. Paths become absolute, so that a run can be resumed from anywhere."""
+def without_derived(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not (key in DERIVABLE_KEYS and value == "auto")}
+
+
+def build_config(settings: Mapping[str, Any], ranks: int = 1) -> Config:
+    """Validate dotted settings, and work out those that are "auto" by the rules of Karras et al. (2020)."""
+    stated = without_derived(settings)
+    given = _validated(
+        {key: stated[key] for key in ("data.size", "train.batch") if key in stated} | {"model.kind": "mlp"}
+    )
+    size, batch = given.data.size, given.train.batch
+    if settings.get("train.batch") == "auto":
+        batch = ranks * max(1, min(4096 // size, 32, 64 // ranks))
+    half_life = 10_000 * batch / 32  # In images.
+    derived = {
+        "train.batch": batch,
+        "train.latent_batch": batch,
+        "penalty.r1": float(f"{0.0002 * size**2 / batch:.4g}"),
+        "train.ema": round(0.5 ** (batch / half_life), 6),
+    }
+    return _validated({key: stated[key] if key in stated else derived[key] for key in settings})
+
+
+def _validated(settings: Mapping[str, Any]) -> Config:
+    """Paths become absolute, so that a run can be resumed from anywhere."""
     tables: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
         if key not in DEFAULTS:

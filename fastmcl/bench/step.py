@@ -15,7 +15,7 @@ from fastmcl.bench.plain_loss import PlainHead
 from fastmcl.bench.random_data import random_samples
 from fastmcl.bench.rates import FlopCount, device_rates
 from fastmcl.bench.timing import Measurement, calls_to_fill, in_fresh_process, summarise, timed
-from fastmcl.config import Config
+from fastmcl.config import PLAIN_KINDS, Config
 from fastmcl.config_files import PATH_KEYS, build_config
 from fastmcl.training.assemble import RECIPES, build_context, build_engine, check_batches
 from fastmcl.training.engine import Engine
@@ -41,7 +41,7 @@ def column_config(config: Config, column: str) -> Config:
 
 def columns_for(config: Config) -> tuple[str, ...]:
     """GMAN is the paper's baseline for its plain networks only."""
-    return COLUMNS if config.model.kind in ("mlp", "image-mlp", "dcgan") else COLUMNS[:2]
+    return COLUMNS if config.model.kind in PLAIN_KINDS and not config.is_conditional else COLUMNS[:2]
 
 
 def build_loop(config: Config, row: str, tuning: Tuning) -> Engine | PlainLoop:
@@ -49,7 +49,7 @@ def build_loop(config: Config, row: str, tuning: Tuning) -> Engine | PlainLoop:
     if row == "fastmcl":
         return build_engine(context, tuning)
     context = dataclasses.replace(context, head_type=PlainHead, channels_last=STYLES[row].mixed)
-    return PlainLoop(RECIPES[config.train.recipe](context), STYLES[row], tuning.device, config.train.accumulate)
+    return PlainLoop(RECIPES[config.recipe](context), STYLES[row], tuning.device, config.train.accumulate)
 
 
 def measure_step(config: Config, row: str, device: torch.device, seconds: float) -> Measurement:

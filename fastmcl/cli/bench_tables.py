@@ -75,7 +75,8 @@ def print_loss(results: dict[str, Any]) -> None:
         for variant, cell in shape["variants"].items():
             lines.append([
                 variant,
-                _shown(cell, "ms", ",.1f", 1000), _shown(cell, "spread", ".0%"), _shown(cell, "ms", ".2f", 1 / ours["ms"]),
+                _shown(cell, "ms", ",.1f", 1000), _shown(cell, "spread", ".0%"),
+                _shown(cell, "ms", ".2f", 1 / ours["ms"]),
                 _shown(cell, "graph_ms", ",.1f", 1000), _shown(cell, "graph_ms", ".2f", 1 / (ours["graph_ms"] or 1)),
                 _shown(cell, "launches", ".0f"), _shown(cell, "extra_mib", ",.1f"),
                 _shown(cell, "bytes_per_second", ",.1f", 1e-9), _shown(cell, "copy_share", ".0%"),

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fastmcl.cli import terminal
-from fastmcl.cli.options import Device, JsonFile, Seed, require_suffix, write_json
+from fastmcl.cli.options import Device, JsonFile, Reverse, Seed, require_suffix, write_json
 from fastmcl.cli.tables import print_scores
 from fastmcl.config import EvalSettings
 from fastmcl.errors import UserError
@@ -23,6 +23,7 @@ def evaluate(
     count: Annotated[int | None, Option(min=20, help=f"Samples to score; by default {EvalSettings().count:,}.")] = None,
     size: Annotated[int | None, Option(min=1, max=4096, help="With --samples: the side at which to compare.")] = None,
     seed: Seed = 0,
+    reverse: Reverse = False,
     device: Device = "auto",
     json_file: JsonFile = None,
 ) -> None:
@@ -30,11 +31,11 @@ def evaluate(
     with terminal.counting("decoding") as decoding, terminal.counting("scoring") as scoring:
         evaluation = Evaluation(data, features, count, seed, choose_device(device), terminal.warn, decoding, scoring)
         if run is not None and samples is None and size is None:
-            scores = evaluation.of_run(run)
-        elif run is None and samples is not None:
+            scores = evaluation.of_run(run, reverse)
+        elif run is None and samples is not None and not reverse:
             scores = evaluation.of_samples(samples, size)
         else:
-            raise UserError("give either a RUN, or --samples PATH with --data PATH; --size goes with --samples")
+            raise UserError("give either a RUN [--reverse], or --samples PATH --data PATH [--size N]")
     print_scores(scores)
     write_json(json_file, scores)
 

@@ -12,6 +12,7 @@ from fastmcl.files import write_atomically
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder, or a checkpoint file.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Seed of the noise.")]
+Reverse = Annotated[bool, Option("--reverse", help="For translation: from the target back to the data.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 JsonFile = Annotated[Path | None, Option("--json", dir_okay=False, help="Also write the results to this file.")]
 

@@ -26,6 +26,7 @@ from fastmcl.training.tuning import Tuning, choose_device
 def train(
     source: Annotated[str | None, Argument(metavar="[PRESET|FILE.toml]", help="See `fastmcl presets`.")] = None,
     data: Annotated[str | None, Option(metavar="PATH", help="A folder, zip or array file.")] = None,
+    target: Annotated[str | None, Option(metavar="PATH", help="For translation: the second domain.")] = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run's new folder; by default under runs/.")] = None,
     resume: Annotated[
         Path | None, Option(metavar="RUN", help="Continue RUN; given a preset, start it if absent.")
@@ -42,6 +43,7 @@ def train(
     """Train a GAN."""
     flags = {
         "data.path": data,
+        "data.target": target,
         "train.init_from": init_from,
         "train.steps": steps,
         "train.seed": seed,

@@ -114,8 +114,20 @@ class StreamedBatches:
         return self._batch
 
 
-def fits_on(device: torch.device, array: np.ndarray) -> bool:
+class UnpairedBatches:
+    """Sets of different sizes, each in an order of its own."""
+
+    def __init__(self, parts: list[Batches]) -> None:
+        self._parts = parts
+
+    def stage(self, step: int) -> None:
+        for part in self._parts:
+            part.stage(step)
+
+    def draw(self, step: Tensor) -> list[Tensor]:
+        return [tensor for part in self._parts for tensor in part.draw(step)]
+
+
+def fits_on(device: torch.device, size: int) -> bool:
     """On a card the set may take half the free memory. On a CPU a copy would only repeat the system's cache."""
-    return array.nbytes <= (
-        torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else MAX_RESIDENT_CPU_BYTES
-    )
+    return size <= (torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else MAX_RESIDENT_CPU_BYTES)

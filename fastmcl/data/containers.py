@@ -26,8 +26,11 @@ def _is_hidden(part: str) -> bool:
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.entries = sorted(self._walk(path, "", {path.resolve()}))
+        """A file counts as a folder that holds only it."""
+        if path.is_dir():
+            self.path, self.entries = path, sorted(self._walk(path, "", {path.resolve()}))
+        else:
+            self.path, self.entries = path.parent, [Entry(path.name, path.stat().st_size, path.stat().st_ctime_ns)]
 
     def _walk(self, folder: Path, prefix: str, seen: set[Path]) -> Iterator[Entry]:
         with explaining("list", folder), os.scandir(folder) as listing:

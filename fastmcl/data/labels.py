@@ -30,20 +30,18 @@ def _stored_labels(path: Path) -> np.ndarray | None:
     return None
 
 
-def _numbered(labels: np.ndarray, count: int) -> np.ndarray | None:
-    if labels.size != count or labels.dtype.kind not in "biuU":
-        return None
-    return np.unique(labels.ravel(), return_inverse=True)[1].astype(np.int64)
+def _fitting(labels: np.ndarray, count: int) -> np.ndarray | None:
+    return labels.ravel() if labels.size == count and labels.dtype.kind in "biuU" else None
 
 
 def array_labels(paths: list[Path], count: int) -> np.ndarray | None:
-    """Labels stored with the arrays, numbered from 0 in sorted order."""
+    """Labels stored with the arrays."""
     try:
         parts = [_stored_labels(path) for path in paths]
     except ValueError:  # Labels saved as Python objects, which are never unpickled.
         return None
     present = [part for part in parts if part is not None]
-    return _numbered(np.concatenate(present), count) if present else None
+    return _fitting(np.concatenate(present), count) if present else None
 
 
 def picture_labels(container: Folder | Zip, names: list[str]) -> np.ndarray | None:
@@ -52,10 +50,10 @@ def picture_labels(container: Folder | Zip, names: list[str]) -> np.ndarray | No
         try:
             with container.open("dataset.json") as file:
                 by_name = dict(json.load(file)["labels"])
-            return _numbered(np.array([by_name[name] for name in names]), len(names))
+            return _fitting(np.array([by_name[name] for name in names]), len(names))
         except (OSError, ValueError, KeyError, TypeError):
             return None
     for level in zip(*(PurePosixPath(name).parts[:-1] for name in names), strict=False):
         if len(set(level)) > 1:
-            return _numbered(np.array(level), len(names))
+            return _fitting(np.array(level), len(names))
     return None

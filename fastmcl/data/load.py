@@ -11,7 +11,9 @@ import numpy as np
 
 from fastmcl.data.array_files import read_array
 from fastmcl.data.arrays import as_points, byte_conversion, release_pages
+from fastmcl.data.captions import read_captions
 from fastmcl.data.decode import Progress, decode_into
+from fastmcl.data.sentences import cached_embeddings
 from fastmcl.data.sources import ArrayFiles, PictureFiles, find_source
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, locked, write_atomically
@@ -24,22 +26,44 @@ DECODER_VERSION = 1
 class Samples:
     array: np.ndarray
     """uint8 NHWC images, usually a memory map, or float32 `[N, D]` points."""
-    read_labels: Callable[[], np.ndarray | None] = lambda: None
-    """int64 classes from 0, or None. Most runs never ask."""
+    read_classes: Callable[[], np.ndarray | None] = lambda: None
+    """Each sample's class as the files name it, or None. Most runs never ask."""
     notes: list[str] = field(default_factory=list)
     """Each file that was skipped and each reading that was chosen."""
+    names: list[str] = field(default_factory=list)
+    """Each sample's file, where it has one."""
+    conditions: np.ndarray | None = None
+    """What a conditional generator gets: each sample's class number, caption embeddings, or another domain's images."""
+    caption_spans: np.ndarray | None = None
+    """`[N, 2]`: the row of each sample's first caption in `conditions`, and how many it has."""
+    captions_digest: str = ""
 
-    def spread(self, count: int) -> np.ndarray:
-        """Up to `count` samples, evenly spaced."""
-        rows = []
-        for index in np.linspace(0, len(self.array) - 1, min(count, len(self.array))).astype(np.int64):
-            rows.append(np.array(self.array[index]))
-            release_pages(self.array)
-        return np.stack(rows)
+    def read_labels(self) -> np.ndarray | None:
+        """The classes as int64 from 0, in the order of their names."""
+        classes = self.read_classes()
+        return None if classes is None else np.unique(classes, return_inverse=True)[1].astype(np.int64)
+
+    def class_names(self) -> tuple[str, ...]:
+        classes = self.read_classes()
+        return () if classes is None else tuple(map(str, np.unique(classes)))
 
     def fingerprint(self) -> str:
         """Tells one set from another without reading all of it."""
-        return f"{len(self.array)} samples, {hashlib.sha256(self.spread(1024).tobytes()).hexdigest()[:16]}"
+        digest = hashlib.sha256(spread(self.array, 1024).tobytes())
+        if self.captions_digest:  # Their embeddings differ in the last bits from one machine to the next.
+            digest.update(self.captions_digest.encode())
+        elif self.conditions is not None:
+            digest.update(spread(self.conditions, 1024).tobytes())
+        return f"{len(self.array)} samples, {digest.hexdigest()[:16]}"
+
+
+def spread(array: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` rows, evenly spaced."""
+    rows = []
+    for index in np.linspace(0, len(array) - 1, min(count, len(array))).astype(np.int64):
+        rows.append(np.array(array[index]))
+        release_pages(array)
+    return np.stack(rows)
 
 
 def cache_folder(chosen: str = "") -> Path:
@@ -81,7 +105,31 @@ def pack_images(
 
 
 def load_images(path: Path, size: int, channels: int, cache: Path, progress: Progress) -> Samples:
+    return _decoded(find_source(path), path, size, channels, cache, progress)
+
+
+def load_captioned(path: Path, size: int, channels: int, cache: Path, progress: Progress, encoder: str) -> Samples:
     source = find_source(path)
+    forms = "a .txt beside each image, or a metadata.csv or metadata.jsonl with file_name and text"
+    if not isinstance(source, PictureFiles):
+        raise UserError(f"{path} is an array, and captions need a folder or zip of pictures with {forms}")
+    captions = read_captions(source.container, [entry.name for entry in source.entries])
+    captioned = [entry for entry in source.entries if captions[entry.name]]
+    if not captioned:
+        raise UserError(f"no image in {path} has a caption ({source.entries[0].name} is the first). Give {forms}")
+    samples = _decoded(PictureFiles(source.container, captioned), path, size, channels, cache, progress)
+    samples.notes += [f"skipped {name}: it has no caption" for name, texts in captions.items() if not texts]
+    counts = np.array([len(captions[name]) for name in samples.names])
+    texts = [text for name in samples.names for text in captions[name]]
+    samples.conditions = cached_embeddings(texts, encoder, cache)
+    samples.caption_spans = np.stack([counts.cumsum() - counts, counts], axis=1)
+    samples.captions_digest = hashlib.sha256(json.dumps([texts, counts.tolist()]).encode()).hexdigest()
+    return samples
+
+
+def _decoded(
+    source: PictureFiles | ArrayFiles, path: Path, size: int, channels: int, cache: Path, progress: Progress
+) -> Samples:
     if (packed := _already_packed(source, size, channels)) is not None:
         return Samples(packed)
 
@@ -98,8 +146,10 @@ def load_images(path: Path, size: int, channels: int, cache: Path, progress: Pro
     array = read_array(pixels)
     notes, skipped = json.loads(record.read_bytes())
 
-    def read_labels() -> np.ndarray | None:
-        labels = source.labels(len(array) + len(skipped))
-        return None if labels is None else np.delete(labels, skipped)
+    def read_classes() -> np.ndarray | None:
+        classes = source.labels(len(array) + len(skipped))
+        return None if classes is None else np.delete(classes, skipped)
 
-    return Samples(array, read_labels, notes)
+    left_out = set(skipped)
+    files = source.entries if isinstance(source, PictureFiles) else []
+    return Samples(array, read_classes, notes, [file.name for index, file in enumerate(files) if index not in left_out])

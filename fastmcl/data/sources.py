@@ -117,10 +117,12 @@ def find_source(path: Path) -> PictureFiles | ArrayFiles:
         raise UserError(f"the data path {path} does not exist")
     if path.is_file() and is_array_file(path.name):
         return ArrayFiles([path])
-    if path.is_file() and path.suffix.lower() != ".zip":
-        raise UserError(f"{path} is not a folder, nor a .zip, .npy, .npz, idx, CIFAR-10 .bin or SVHN .mat file")
+    if path.is_file() and path.suffix.lower() not in (".zip", *PICTURE_SUFFIXES):
+        raise UserError(
+            f"{path} is not a folder or a picture, nor a .zip, .npy, .npz, idx, CIFAR-10 .bin or SVHN .mat file"
+        )
 
-    container = Folder(path) if path.is_dir() else Zip(path)
+    container = Zip(path) if path.is_file() and path.suffix.lower() == ".zip" else Folder(path)
     names = [entry.name for entry in container.entries]
     if path.is_dir() and (published := _published_set(names, path)):
         return ArrayFiles([path / name for name in published])

@@ -16,7 +16,7 @@ from fastmcl.errors import UserError
 from fastmcl.evaluation.features import load_features
 from fastmcl.evaluation.scorer import Scorer, choose, features_for, is_ring, shuffled_batches
 from fastmcl.training.assemble import load_samples
-from fastmcl.training.pixels import network_shape
+from fastmcl.training.shapes import Shapes
 from fastmcl.training.trained import TrainedRun
 
 
@@ -36,16 +36,19 @@ class Evaluation:
             self.warn(note)
         return samples
 
-    def of_run(self, path: Path) -> dict[str, Any]:
+    def of_run(self, path: Path, reverse: bool = False) -> dict[str, Any]:
         trained = TrainedRun.open(path, self.device, self.warn)
-        given = {"data.path": self.data and str(self.data), "eval.features": self.features, "eval.count": self.count}
+        trained.steer(reverse=reverse)
+        real_set = "data.target" if trained.config.recipe == "translation" and not reverse else "data.path"
+        given = {real_set: self.data and str(self.data), "eval.features": self.features, "eval.count": self.count}
         config = build_config(trained.config.flat() | {key: value for key, value in given.items() if value})
         features = features_for(config, self.device)
-        real = self._noted(load_samples(config, self.decoding))
-        if network_shape(real.array.shape) != trained.sample_shape:
-            raise UserError(
-                f"the real points have {real.array.shape[1]} dimensions; the run's {trained.sample_shape[0]}"
+        real = self._noted(load_samples(config, self.decoding, reverse))
+        if (shapes := Shapes.of(config, real)) != trained.shapes:
+            found, expected = (
+                f"classes {x.classes}" if x.classes else f"shape {x.sample}" for x in (shapes, trained.shapes)
             )
+            raise UserError(f"the real set has the {found}, and the run the {expected}")
         cache = cache_folder(config.data.cache)
         scorer = Scorer(real, features, config.eval.count, self.seed, cache, self.scoring, is_ring(config))
         return {"step": trained.step, **scorer.score_run(trained)}

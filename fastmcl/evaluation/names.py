@@ -10,6 +10,7 @@ NAMES = {
     "precision": "precision (F_1/8)",
     "ndb": "NDB",
     "jsd": "JSD",
+    "diversity": "feature diversity",
     "components": "components for 83% of the energy",
     "real_components": "components in the real set",
     "modes_covered": "modes covered",

@@ -5,6 +5,7 @@ import importlib.util
 import io
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,13 @@ from fastmcl.metrics.clusters import cluster_centres, histogram, ndb_and_jsd, pr
 from fastmcl.metrics.heads import dead_heads, purity
 from fastmcl.metrics.moments import Moments, frechet_distance, principal_components
 from fastmcl.training import observer
-from fastmcl.training.trained import TrainedRun
+from fastmcl.training.trained import TrainedRun, picker
 
 STATISTICS_VERSION = 1
 """Raise it whenever the cached statistics of the same real set would change."""
 MOST_CLUSTERED = 10_000
 """k-means needs its rows in memory, so it sees this many of each set. The other scores see them all."""
+MOST_PAIRS = 2000
 NDB_BINS = 100
 BATCH = 256
 FEWEST = 20
@@ -159,13 +161,26 @@ class Scorer:
         }
         return scores
 
+    def _diversity(self, trained: TrainedRun, pairs: int) -> float:
+        """The mean distance between the features of two samples with one condition."""
+        batches = trained.generate(2 * pairs, self._seed, picker(self._real.conditions, 2, self._seed))
+        rows = np.concatenate([self._features(batch)[0] for batch in batches])
+        return float(np.linalg.norm(rows[::2] - rows[1::2], axis=1).mean())
+
     def score_run(self, trained: TrainedRun) -> dict[str, Any]:
-        scores = self.score(trained.generate(self._count, self._seed), self._count)
+        pick = picker(self._real.conditions, seed=self._seed)
+        scores = self.score(trained.generate(self._count, self._seed, pick), self._count)
+        if pick is not None:
+            pairs = scores["method"]["diversity_pairs"] = min(self._count // 2, MOST_PAIRS)
+            scores["diversity"] = self._diversity(trained, pairs)
         if trained.heads is not None:
-            experts = np.concatenate([*map(trained.experts, shuffled_batches(self._real.array, self._chosen))])
+            labels = None if self._labels is None else self._labels[self._chosen]
+            batches = shuffled_batches(self._real.array, self._chosen)
+            classes = repeat(None) if labels is None else np.split(labels, range(BATCH, len(labels), BATCH))
+            experts = np.concatenate([*map(trained.experts, batches, classes)])
             scores["heads_in_use"] = trained.heads - len(dead_heads(np.bincount(experts, minlength=trained.heads)))
-            if self._labels is not None:
-                scores["purity"] = purity(experts, self._labels[self._chosen])
+            if labels is not None:
+                scores["purity"] = purity(experts, labels)
         return scores
 
 

@@ -29,7 +29,7 @@ class Moments:
 
 
 def frechet_distance(mean_a: np.ndarray, cov_a: np.ndarray, mean_b: np.ndarray, cov_b: np.ndarray) -> float:
-    """Through symmetric eigendecompositions, which unlike sqrtm stay real when there are fewer samples than features."""
+    """Through symmetric eigendecompositions, which unlike sqrtm stay real when samples are fewer than features."""
     values, vectors = np.linalg.eigh(cov_a)
     half = vectors * np.sqrt(values.clip(min=0))
     cross = np.sqrt(np.linalg.eigvalsh(half.T @ cov_b @ half).clip(min=0)).sum()

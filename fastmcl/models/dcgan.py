@@ -3,9 +3,11 @@
 from itertools import pairwise
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 BASE_SIDE = 4
+CLASS_CODE = 64
 
 
 def _stage_channels(size: int, width: int) -> list[int]:
@@ -21,12 +23,13 @@ def _initialise(module: nn.Module) -> None:
 
 
 class Generator(nn.Module):
-    def __init__(self, latent: int, size: int, channels: int, width: int) -> None:
+    def __init__(self, latent: int, size: int, channels: int, width: int, classes: int = 0) -> None:
         super().__init__()
         self.latent = latent
+        self.class_codes = nn.Embedding(classes, CLASS_CODE) if classes else None
         stages = _stage_channels(size, width)[::-1]
         # The usual transposed convolution of a 1×1 input is this matrix product.
-        self.project = nn.Linear(latent, stages[0] * BASE_SIDE**2, bias=False)
+        self.project = nn.Linear(latent + CLASS_CODE * bool(classes), stages[0] * BASE_SIDE**2, bias=False)
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise([*stages, channels]):
             layers += [nn.BatchNorm2d(inputs), nn.ReLU(), nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)]
@@ -34,20 +37,23 @@ class Generator(nn.Module):
         self.activation = nn.Tanh()
         self.apply(_initialise)
 
-    def forward(self, noise: Tensor) -> Tensor:
-        return self.activation(self.pre_activation(noise))
+    def forward(self, noise: Tensor, classes: Tensor | None = None) -> Tensor:
+        return self.activation(self.pre_activation(noise, classes))
 
-    def pre_activation(self, noise: Tensor) -> Tensor:
+    def pre_activation(self, noise: Tensor, classes: Tensor | None = None) -> Tensor:
+        if self.class_codes is not None:
+            noise = torch.cat([noise, self.class_codes(classes)], 1)
         base = self.project(noise).unflatten(1, (BASE_SIDE, BASE_SIDE, -1)).permute(0, 3, 1, 2)
         # The NHWC view would make every later layer channels-last, so it follows the weights' layout.
         return self.layers(base.contiguous() if cast(Tensor, self.layers[2].weight).is_contiguous() else base)
 
 
 class Discriminator(nn.Module):
-    def __init__(self, size: int, channels: int, width: int, batch_norm: bool = True) -> None:
+    def __init__(self, size: int, channels: int, width: int, batch_norm: bool = True, classes: int = 0) -> None:
         super().__init__()
         stages = _stage_channels(size, width)
         self.features = stages[-1] * BASE_SIDE**2
+        self.class_gains = nn.Embedding(classes, self.features) if classes else None
         layers: list[nn.Module] = []
         for stage, (inputs, outputs) in enumerate(pairwise([channels, *stages])):
             layers.append(nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not batch_norm))
@@ -56,5 +62,9 @@ class Discriminator(nn.Module):
         self.layers = nn.Sequential(*layers)
         self.apply(_initialise)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images).permute(0, 2, 3, 1).flatten(1)  # A free view in channels-last.
+    def forward(self, images: Tensor, classes: Tensor | None = None) -> Tensor:
+        features = self.layers(images).permute(0, 2, 3, 1).flatten(1)  # A free view in channels-last.
+        if self.class_gains is None:
+            return features
+        # Under a linear head this is a projection discriminator: a shared output plus one for the class.
+        return features * (1 + self.class_gains(classes)).to(features.dtype)

@@ -1,54 +1,133 @@
-"""What the recipes with one generator have in common: their inputs, schedules and generator pass."""
+"""What the recipes have in common: their inputs, schedules, augmentation and lazy regularisers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastmcl.loss.functional import LossOutput
+from fastmcl.training.augment import Augmenter
 from fastmcl.training.networks import build_networks
+from fastmcl.training.penalties import mode_seeking_penalty, over_ranks
+from fastmcl.training.pixels import to_network
 from fastmcl.training.recipe import Adam, Context, Phase, Recipe, Statistics
 
 
 class Adversarial:
+    """A subclass gives the two losses, and `r1`."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         config = context.config
-        self.networks = build_networks(config, context.sample_shape, context.group, context.head_type)
+        self.networks = build_networks(config, context.shapes, context.group, context.head_type)
         self.generator: Any = self.networks["generator"]
-        # Plain numbers, because torch.compile would otherwise guard on the whole config.
-        self.channels_last = context.channels_last
+        self.augmenter = None
+        if config.augment.is_on:
+            self.augmenter = self.networks["augmenter"] = Augmenter(config.augment)
+        # Plain values, because torch.compile would otherwise guard on the whole config.
+        self.channels_last, self.group, self.ranks = context.channels_last, context.group, context.ranks
         self.schedule_steps = config.schedule.steps
         self.balance_final, self.lcnn_final = config.schedule.balance_final, config.schedule.lcnn_final
-        self.generator_lcnn = config.penalty.generator_lcnn
+        self.generator_lcnn, self.mode_seeking = config.penalty.generator_lcnn, config.penalty.mode_seeking
 
-    def recipe(self, phases: list[Phase]) -> Recipe:
+    def r1(self, *drawn: Tensor) -> Tensor:
+        """The unweighted penalty, from what `draw_data` gives."""
+        raise NotImplementedError
+
+    def recipe(
+        self, discriminator: Phase, generator: Phase, *generator_regularisers: Phase, r1_updates: tuple[str, ...] = ()
+    ) -> Recipe:
         config = self.context.config
-        adam = Adam(config.optimizer.lr, (config.optimizer.beta1, config.optimizer.beta2))
-        optimizers = {name: adam for phase in phases for name in phase.updates}
+        r1 = lazy_phase(
+            "r1",
+            r1_updates or discriminator.updates,
+            self.draw_data,
+            self.r1,
+            config.penalty.r1 / 2,
+            config.penalty.r1_every,
+        )
+        phases = [discriminator, *[r1] * bool(config.penalty.r1), generator, *generator_regularisers]
+        optimizers = {}
+        for name in (*discriminator.updates, *generator.updates):
+            # Lazy phases add optimiser steps, so each step is made smaller and forgets less.
+            share = 1 / sum(1 / phase.period for phase in phases if name in phase.updates)
+            settings = config.optimizer
+            optimizers[name] = Adam(settings.lr * share, (settings.beta1**share, settings.beta2**share))
         averaged = {"generator": config.train.ema} if config.train.ema else {}
         return Recipe(self.networks, optimizers, phases, self.context.batches, averaged)
 
     def draw_noise(self, step: Tensor) -> list[Tensor]:
-        count = self.context.config.train.latent_batch // self.context.ranks
+        count = self.context.config.train.latent_batch // self.ranks
         return [torch.randn(count, self.generator.latent, device=self.context.device)]
 
+    def draw_data(self, step: Tensor) -> list[Tensor]:
+        return self.context.batches.draw(step)
+
     def draw_noise_and_data(self, step: Tensor) -> list[Tensor]:
-        return self.draw_noise(step) + self.context.batches.draw(step)
+        return self.draw_noise(step) + self.draw_data(step)
+
+    def real(self, stored: Tensor) -> Tensor:
+        return to_network(stored, self.channels_last)
+
+    def seen(self, images: Tensor) -> Tensor:
+        """Real or fake images as a discriminator gets them."""
+        if self.augmenter is None:
+            return images
+        return self.augmenter(images) if self.channels_last else self.augmenter(images).contiguous()
+
+    def adapt_augmentation(self, head: Any, real_features: Tensor, fake_features: Tensor) -> Statistics:
+        """Follow the sign of the experts' scores. The other heads sit near zero however much the experts overfit."""
+        if self.augmenter is None or not self.augmenter.adaptive:
+            return {}
+        with torch.no_grad():
+            real, fake = head.score(real_features), head.score(fake_features)
+            # An expert that cannot tell real from fake scores about log M, so the sign is taken about their midpoint.
+            mean_sign = over_ranks((real - (real.mean() + fake.mean()) / 2).sign().mean(), self.group)
+            self.augmenter.adapt(mean_sign, len(real_features) * self.ranks)
+        return {"real_sign": mean_sign, "augment": self.augmenter.probability.clone()}
 
     def scales(self, step: Tensor) -> tuple[Tensor, Tensor]:
         """The balance and LCNN scales, computed on the device so that no graph depends on their values."""
         progress = (step / self.schedule_steps).clamp(max=1)
         return self.balance_final**progress, 1 + (self.lcnn_final - 1) * progress
 
-    def generate(self, noise: Tensor, lcnn_scale: Tensor) -> tuple[Tensor, Tensor | float, Statistics]:
+    def generate(self, lcnn_scale: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor | float, Statistics]:
         """Fakes for the generator's phase, with its own weighted LCNN penalty and that penalty's statistic."""
         if not self.generator_lcnn:
-            return self.generator(noise), 0.0, {}
-        pre_activation = self.generator.pre_activation(noise)
+            return self.generator(*inputs), 0.0, {}
+        pre_activation = self.generator.pre_activation(*inputs)
         square = pre_activation.float().square().mean()
         return self.generator.activation(pre_activation), self.generator_lcnn * lcnn_scale * square, {"lcnn": square}
+
+    def seek_modes(self, batches: list[Tensor], noise: Tensor) -> tuple[Tensor | float, Statistics]:
+        """The weighted term, summed over batches of images whose conditions are `paired`, and its statistic."""
+        if not self.mode_seeking:
+            return 0.0, {}
+        term = torch.stack([mode_seeking_penalty(images, noise, self.group) for images in batches]).sum()
+        return self.mode_seeking * term, {"mode_seeking": term}
+
+
+def lazy_phase(
+    name: str,
+    updates: tuple[str, ...],
+    draw: Callable[[Tensor], list[Tensor]],
+    penalty: Callable[..., Tensor],
+    weight: float,
+    period: int,
+) -> Phase:
+    """A gradient penalty that runs every `period` steps, and weighs that much more."""
+
+    def loss(step: Tensor, *drawn: Tensor) -> tuple[Tensor, Statistics]:
+        value = penalty(*drawn)
+        return value * (weight * period), {"penalty": value}
+
+    return Phase(name, updates, draw, loss, period, compilable=False)
 
 
 def statistics(output: LossOutput) -> Statistics:
     return {**output.terms, "share": output.counts}
+
+
+def total(outputs: list[LossOutput]) -> Tensor:
+    return torch.stack([output.loss for output in outputs]).sum()

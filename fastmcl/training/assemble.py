@@ -2,30 +2,35 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch.distributed as dist
 
 from fastmcl.config import Config
-from fastmcl.data.batches import Order, ResidentBatches, StreamedBatches, fits_on
+from fastmcl.data.batches import Batches, Order, ResidentBatches, StreamedBatches, UnpairedBatches, fits_on
 from fastmcl.data.decode import Progress
 from fastmcl.data.download import downloaded
-from fastmcl.data.load import Samples, cache_folder, load_images, load_points
+from fastmcl.data.load import Samples, cache_folder, load_captioned, load_images, load_points
 from fastmcl.data.ring import ring_points
 from fastmcl.errors import UserError
 from fastmcl.training.engine import Engine
 from fastmcl.training.gman_recipe import gman_recipe
 from fastmcl.training.mcl_recipe import mcl_recipe
-from fastmcl.training.pixels import network_shape
 from fastmcl.training.recipe import Context
+from fastmcl.training.text_recipe import text_recipe
+from fastmcl.training.translation_recipe import translation_recipe
 from fastmcl.training.tuning import Tuning
 
-RECIPES = {"mcl": mcl_recipe, "gman": gman_recipe}
+RECIPES = {"mcl": mcl_recipe, "gman": gman_recipe, "translation": translation_recipe, "text": text_recipe}
 
 
 def check_data_path(config: Config) -> None:
     if not config.data.path and not config.data.dataset:
         raise UserError("this preset has no data of its own; give --data PATH")
-    if config.data.path and not Path(config.data.path).exists():
-        raise UserError(f"the data path {config.data.path} does not exist")
+    if config.recipe == "translation" and not config.data.target:
+        raise UserError("translation needs a second set of pictures; give --target PATH")
+    for path in (config.data.path, config.data.target):
+        if path and not Path(path).exists():
+            raise UserError(f"the data path {path} does not exist")
 
 
 def check_batches(config: Config, ranks: int) -> None:
@@ -40,9 +45,24 @@ def check_batches(config: Config, ranks: int) -> None:
                 f"gman.split_batch cannot split {batch // passes} samples ({key} for one pass) "
                 f"among {config.model.heads} discriminators"
             )
+    fakes = train.latent_batch // passes
+    if config.penalty.mode_seeking and config.recipe != "translation" and fakes % 2:
+        raise UserError(
+            f"penalty.mode_seeking compares pairs, so train.latent_batch for one pass must be even; got {fakes}"
+        )
+    if config.recipe == "text" and fakes < 2:
+        raise UserError("mismatched captions need a train.batch of at least 2 for one pass")
 
 
-def load_samples(config: Config, progress: Progress = lambda done, total: None) -> Samples:
+def _required_labels(samples: Samples, setting: str) -> np.ndarray:
+    labels = samples.read_labels()
+    if labels is None:
+        raise UserError(f"{setting} needs labels, from the data file or from sub-folders, and the data has none")
+    return labels
+
+
+def load_samples(config: Config, progress: Progress = lambda done, total: None, reverse: bool = False) -> Samples:
+    """The real samples that the generator imitates, with its conditions. For translation those are the two domains."""
     check_data_path(config)
     data, cache = config.data, cache_folder(config.data.cache)
     if not data.path and data.dataset == "ring":
@@ -50,32 +70,45 @@ def load_samples(config: Config, progress: Progress = lambda done, total: None) 
     path = Path(data.path) if data.path else downloaded(data.dataset, cache)
     if config.model.kind == "mlp":
         return load_points(path)
-    return load_images(path, data.size, data.channels, cache, progress)
+    if config.recipe == "text":
+        return load_captioned(path, data.size, data.channels, cache, progress, config.text.encoder)
+    samples = load_images(path, data.size, data.channels, cache, progress)
+    if config.recipe == "translation":
+        target = load_images(Path(data.target), data.size, data.channels, cache, progress)
+        source, samples = (target, samples) if reverse else (samples, target)
+        samples.conditions, samples.notes = source.array, source.notes + samples.notes
+    elif config.model.conditional:
+        samples.conditions = _required_labels(samples, "model.conditional")
+    return samples
 
 
 def is_resident(config: Config, samples: Samples, tuning: Tuning) -> bool:
-    placement = config.data.placement
-    return fits_on(tuning.device, samples.array) if placement == "auto" else placement == "device"
+    size = sum(array.nbytes for array in (samples.array, samples.conditions) if array is not None)
+    return fits_on(tuning.device, size) if config.data.placement == "auto" else config.data.placement == "device"
 
 
 def build_context(config: Config, samples: Samples, tuning: Tuning, group: dist.ProcessGroup | None = None) -> Context:
     arrays = [samples.array]
-    if config.train.assign_by_label:
-        labels = samples.read_labels()
-        if labels is None:
-            raise UserError("train.assign_by_label needs labels, and the data has none")
-        if labels.max() >= config.model.heads:
-            raise UserError(f"train.assign_by_label needs model.heads of at least {labels.max() + 1}, one a class")
-        arrays.append(labels)
+    if samples.caption_spans is not None:
+        arrays.append(samples.caption_spans)
+    elif config.model.conditional or config.train.assign_by_label:
+        arrays.append(_required_labels(samples, "train.assign_by_label"))
+        if config.train.assign_by_label and arrays[1].max() >= config.model.heads:
+            raise UserError(f"train.assign_by_label needs model.heads of at least {arrays[1].max() + 1}, one a class")
     rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
-    order = Order(len(samples.array), config.train.batch, config.train.seed, rank, ranks)
-    batches = (ResidentBatches if is_resident(config, samples, tuning) else StreamedBatches)(
-        arrays, order, tuning.device
-    )
-    return Context(config, network_shape(samples.array.shape), batches, tuning.device, group, tuning.channels_last)
+    placed = ResidentBatches if is_resident(config, samples, tuning) else StreamedBatches
+
+    def batches_of(arrays: list[np.ndarray], seed: int) -> Batches:
+        return placed(arrays, Order(len(arrays[0]), config.train.batch, seed, rank, ranks), tuning.device)
+
+    batches = batches_of(arrays, config.train.seed)
+    if config.recipe == "translation" and samples.conditions is not None:
+        # Another seed, or two sets of one size would always meet in the same pairs.
+        batches = UnpairedBatches([batches_of([samples.conditions], config.train.seed + 2**63), batches])
+    return Context(config, samples, batches, tuning.device, group, tuning.channels_last)
 
 
 def build_engine(context: Context, tuning: Tuning) -> Engine:
     train = context.config.train
-    recipe = RECIPES[train.recipe](context)
+    recipe = RECIPES[context.config.recipe](context)
     return Engine(recipe, tuning, seed=train.seed, accumulate=train.accumulate, group=context.group)

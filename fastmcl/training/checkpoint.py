@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fastmcl.config import Config
 from fastmcl.config_files import build_config, flatten
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, write_atomically
+from fastmcl.training.shapes import Shapes
 
 FORMAT_VERSION = 1
 # One key, because safetensors writes several in a random order and equal runs should give equal files.
@@ -37,7 +38,7 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 class Checkpoint:
     step: int
     config: Config
-    sample_shape: tuple[int, ...]
+    shapes: Shapes
     data: str
     """The training set's fingerprint."""
     made_on: dict[str, Any]
@@ -57,7 +58,7 @@ class Checkpoint:
             "format_version": FORMAT_VERSION,
             "step": self.step,
             "config": self.config.model_dump(),
-            "sample_shape": self.sample_shape,
+            "shapes": asdict(self.shapes),
             "data": self.data,
             "made_on": self.made_on,
             "scores": self.scores,
@@ -78,5 +79,6 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{path} is damaged, or is not a fastmcl checkpoint: {cause}") from error
         if header["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} has format {header['format_version']}, from a newer fastmcl; upgrade to read it")
-        config, shape = build_config(flatten(header["config"])), tuple(header["sample_shape"])
-        return Checkpoint(header["step"], config, shape, header["data"], header["made_on"], tensors, header["scores"])
+        config, saved = build_config(flatten(header["config"])), header["shapes"]
+        shapes = Shapes(tuple(saved["sample"]), tuple(saved["classes"]), saved["embedding"])
+        return Checkpoint(header["step"], config, shapes, header["data"], header["made_on"], tensors, header["scores"])

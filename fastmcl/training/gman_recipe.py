@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from fastmcl.training.adversarial import Adversarial
-from fastmcl.training.pixels import to_network
+from fastmcl.training.adversarial import Adversarial, total
+from fastmcl.training.penalties import r1_penalty
 from fastmcl.training.recipe import Context, Phase, Recipe, Statistics
 
 SOFTNESS_REWARD = 1e-3
@@ -22,23 +22,31 @@ class Gman(Adversarial):
         self.split_batch, self.softness = settings.split_batch, settings.softness
 
     def features(self, index: int, samples: Tensor) -> Tensor:
-        return dropout(self.bodies[index](samples), self.rates[index])
+        return dropout(self.bodies[index](self.seen(samples)), self.rates[index])
 
     def parts(self, samples: Tensor) -> list[Tensor]:
         return list(samples.tensor_split(len(self.heads))) if self.split_batch else [samples] * len(self.heads)
 
     def discriminator_loss(self, step: Tensor, noise: Tensor, real: Tensor) -> tuple[Tensor, Statistics]:
         lcnn_scale = self.scales(step)[1]
-        reals, fakes = self.parts(to_network(real, self.channels_last)), self.parts(self.generator(noise))
-        outputs = [
-            head.discriminator_loss(self.features(i, reals[i]), self.features(i, fakes[i]), lcnn_scale=lcnn_scale)
-            for i, head in enumerate(self.heads)
-        ]
+        reals, fakes = self.parts(self.real(real)), self.parts(self.generator(noise))
+        outputs, augmentation = [], {}
+        for index, head in enumerate(self.heads):
+            features = self.features(index, reals[index]), self.features(index, fakes[index])
+            outputs.append(head.discriminator_loss(*features, lcnn_scale=lcnn_scale))
+            if self.split_batch or index == 0:  # So that each real image counts once.
+                augmentation = self.adapt_augmentation(head, *features)
         means = {name: torch.stack([o.terms[name] for o in outputs]).mean() for name in ("expert", "fake")}
-        return torch.stack([output.loss for output in outputs]).sum(), means
+        return total(outputs), means | augmentation
+
+    def r1(self, *drawn: Tensor) -> Tensor:
+        def penalty(index: int, real: Tensor) -> Tensor:
+            return r1_penalty(lambda images: [self.heads[index].score(self.features(index, images))], real)
+
+        return torch.stack([penalty(index, real) for index, real in enumerate(self.parts(self.real(drawn[0])))]).sum()
 
     def generator_loss(self, step: Tensor, noise: Tensor) -> tuple[Tensor, Statistics]:
-        fake, penalty, penalty_statistics = self.generate(noise, self.scales(step)[1])
+        fake, penalty, penalty_statistics = self.generate(self.scales(step)[1], noise)
         losses = torch.stack([head.generator_loss(self.features(i, fake)).loss for i, head in enumerate(self.heads)])
         statistics = {"expert": losses.mean()} | penalty_statistics
         softness = self.softness
@@ -51,7 +59,7 @@ class Gman(Adversarial):
 def gman_recipe(context: Context) -> Recipe:
     gan = Gman(context)
     generator_side = tuple(name for name in ("generator", "mixer") if name in gan.networks)
-    return gan.recipe([
+    return gan.recipe(
         Phase("discriminator", ("discriminators", "heads"), gan.draw_noise_and_data, gan.discriminator_loss),
         Phase("generator", generator_side, gan.draw_noise, gan.generator_loss),
-    ])  # fmt: skip
+    )

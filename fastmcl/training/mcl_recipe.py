@@ -1,9 +1,10 @@
-"""MCL-GAN: one discriminator body with M heads. With one head it is the ordinary GAN."""
+"""MCL-GAN: one discriminator body with M heads, with or without classes. With one head it is the ordinary GAN."""
 
+import torch
 from torch import Tensor
 
-from fastmcl.training.adversarial import Adversarial, statistics
-from fastmcl.training.pixels import to_network
+from fastmcl.training.adversarial import Adversarial, lazy_phase, statistics
+from fastmcl.training.penalties import PathLength, paired, path_lengths, r1_penalty
 from fastmcl.training.recipe import Context, Phase, Recipe, Statistics
 
 
@@ -11,31 +12,66 @@ class MclGan(Adversarial):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.body, self.head = self.networks["discriminator"], self.networks["head"]
+        self.conditional, self.assign_by_label = context.config.model.conditional, context.config.train.assign_by_label
+
+    def classes(self, count: int, labels: Tensor | None) -> tuple[Tensor, ...]:
+        """The networks' further input, if any. Fakes repeat the real batch's classes, to have their frequencies."""
+        if labels is None or not self.conditional:
+            return ()
+        return (labels[torch.arange(count, device=labels.device) % len(labels)],)
 
     def discriminator_loss(
         self, step: Tensor, noise: Tensor, real: Tensor, labels: Tensor | None = None
     ) -> tuple[Tensor, Statistics]:
         balance_scale, lcnn_scale = self.scales(step)
+        classes = self.classes(len(noise), labels)
         # Two passes, because one joint batch would mix real and fake in BatchNorm's statistics.
+        real_features = self.body(self.seen(self.real(real)), *self.classes(len(real), labels))
+        fake_features = self.body(self.seen(self.generator(noise, *classes)), *classes)
         output = self.head.discriminator_loss(
-            self.body(to_network(real, self.channels_last)),
-            self.body(self.generator(noise)),
+            real_features,
+            fake_features,
             balance_scale=balance_scale,
             lcnn_scale=lcnn_scale,
-            labels=labels,
+            labels=labels if self.assign_by_label else None,
         )
-        return output.loss, statistics(output)
+        return output.loss, statistics(output) | self.adapt_augmentation(self.head, real_features, fake_features)
 
-    def generator_loss(self, step: Tensor, noise: Tensor) -> tuple[Tensor, Statistics]:
+    def draw_noise_and_labels(self, step: Tensor) -> list[Tensor]:
+        return self.draw_noise(step) + (self.draw_data(step)[1:] if self.conditional else [])
+
+    def generator_loss(self, step: Tensor, noise: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Statistics]:
         balance_scale, lcnn_scale = self.scales(step)
-        fake, penalty, penalty_statistics = self.generate(noise, lcnn_scale)
-        output = self.head.generator_loss(self.body(fake), balance_scale=balance_scale)
-        return output.loss + penalty, statistics(output) | penalty_statistics
+        classes = [paired(x) if self.mode_seeking else x for x in self.classes(len(noise), labels)]
+        fake, lcnn, lcnn_statistics = self.generate(lcnn_scale, noise, *classes)
+        seeking, seeking_statistics = self.seek_modes([fake], noise)
+        output = self.head.generator_loss(self.body(self.seen(fake), *classes), balance_scale=balance_scale)
+        return output.loss + (lcnn + seeking), statistics(output) | lcnn_statistics | seeking_statistics
+
+    def r1(self, *drawn: Tensor) -> Tensor:
+        real, labels = drawn[0], drawn[1] if len(drawn) > 1 else None
+
+        def scores(images: Tensor) -> list[Tensor]:
+            features = self.body(self.seen(images), *self.classes(len(real), labels))
+            if labels is not None and self.assign_by_label:
+                return [self.head(features).gather(1, labels[:, None])]
+            return [self.head.score(features)]
+
+        return r1_penalty(scores, self.real(real))
+
+    def path_length(self, noise: Tensor) -> Tensor:
+        half = noise[: max(1, len(noise) // 2)]  # The second derivative's memory would otherwise set the batch.
+        return self.networks["path_length"](path_lengths(self.generator, half), self.group)
 
 
 def mcl_recipe(context: Context) -> Recipe:
-    gan = MclGan(context)
-    return gan.recipe([
+    gan, penalty, regularisers = MclGan(context), context.config.penalty, []
+    if penalty.path_length:
+        gan.networks["path_length"] = PathLength()
+        settings = penalty.path_length, penalty.path_length_every
+        regularisers.append(lazy_phase("path_length", ("generator",), gan.draw_noise, gan.path_length, *settings))
+    return gan.recipe(
         Phase("discriminator", ("discriminator", "head"), gan.draw_noise_and_data, gan.discriminator_loss),
-        Phase("generator", ("generator",), gan.draw_noise, gan.generator_loss),
-    ])  # fmt: skip
+        Phase("generator", ("generator",), gan.draw_noise_and_labels, gan.generator_loss),
+        *regularisers,
+    )

@@ -4,13 +4,8 @@ import torch
 from torch import Tensor
 
 
-def network_shape(stored_shape: tuple[int, ...]) -> tuple[int, ...]:
-    """One sample's shape as the networks see it, from the whole array's."""
-    return stored_shape[1:] if len(stored_shape) == 2 else (stored_shape[3], *stored_shape[1:3])
-
-
 def to_network(stored: Tensor, channels_last: bool = True) -> Tensor:
-    if stored.ndim == 2:
+    if stored.ndim != 4:
         return stored
     images = stored.permute(0, 3, 1, 2)
     return (images if channels_last else images.contiguous()) / 127.5 - 1

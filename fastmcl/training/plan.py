@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from fastmcl.config import Config
-from fastmcl.config_files import build_config, read_settings, toml_value
+from fastmcl.config_files import build_config, read_settings, toml_value, without_derived
 from fastmcl.errors import UserError
 from fastmcl.training.assemble import check_batches, check_data_path
 from fastmcl.training.checkpoint import Checkpoint
 from fastmcl.training.run_folder import RunFolder
 
 FREE_ON_RESUME = (
-    "data.path", "data.dataset", "data.cache", "data.placement", "engine.", "eval.", "loss.backend",
+    "data.path", "data.target", "data.dataset", "data.cache", "data.placement", "engine.", "eval.", "loss.backend",
     "train.steps", "train.accumulate", "train.init_from", "train.log_every", "train.sample_every",
     "train.checkpoint_every", "train.keep_checkpoints", "train.tensorboard",
 )  # fmt: skip
@@ -59,11 +59,11 @@ def _check_conflicts(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Callable[[str], None]) -> Plan:
-    stated = {} if request.source is None else read_settings(request.source)
+    stated = ({} if request.source is None else read_settings(request.source)) | request.overrides
     if folder.is_vacant():
         if request.source is None:
             raise UserError(f"there is no run in {folder.path} to resume; name a preset to start one")
-        plan = Plan(build_config(stated | request.overrides))
+        plan = Plan(build_config(stated, ranks))
     elif request.resume is None:
         raise UserError(f"{folder.path} already exists. Continue it with --resume, or choose another --out")
     else:
@@ -76,7 +76,8 @@ def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Callable[[s
             raise UserError(f"{folder.path} is not a run: it has no config.toml")
         if checkpoint is None and request.source is not None:
             saved = {}  # Nothing was trained, so the run simply starts again as it is now described.
-        plan = Plan(build_config(saved | stated | request.overrides), checkpoint, damaged)
+        # What was derived at the start stays, whatever the rank count is now.
+        plan = Plan(build_config(saved | (without_derived(stated) if saved else stated), ranks), checkpoint, damaged)
         if checkpoint is not None:
             _check_conflicts(checkpoint, plan.config)
 

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from fastmcl.config import Config
 from fastmcl.data.batches import Batches
+from fastmcl.data.load import Samples
 from fastmcl.loss.modules import MCLHead
+from fastmcl.training.shapes import Shapes
 
 Statistics = dict[str, Tensor]
 """A scalar is logged as its mean, and a vector of counts as shares."""
@@ -65,8 +67,7 @@ class Context:
     """What a recipe is built from."""
 
     config: Config
-    sample_shape: tuple[int, ...]
-    """`(D,)` for points, and `(C, H, W)` for images."""
+    samples: Samples
     batches: Batches
     device: torch.device
     group: dist.ProcessGroup | None = None
@@ -77,3 +78,7 @@ class Context:
     @property
     def ranks(self) -> int:
         return 1 if self.group is None else dist.get_world_size(self.group)
+
+    @property
+    def shapes(self) -> Shapes:
+        return Shapes.of(self.config, self.samples)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastmcl.data.load import Samples
+from fastmcl.data.load import Samples, spread
 from fastmcl.errors import UserError
 from fastmcl.files import write_atomically
 from fastmcl.training.checkpoint import Checkpoint, DamagedCheckpoint
@@ -18,8 +18,8 @@ from fastmcl.training.engine import Diverged
 from fastmcl.training.nvml import Nvml
 from fastmcl.training.observer import Observer, Scorer
 from fastmcl.training.run_folder import RunFolder
-from fastmcl.training.sheets import sheet, sheet_count
-from fastmcl.training.trained import TrainedRun
+from fastmcl.training.sheets import rows_sheet, sheet, sheet_count
+from fastmcl.training.trained import TrainedRun, picker
 
 
 def require_tensorboard() -> type:
@@ -47,7 +47,8 @@ class Recorder:
         self._nvml = Nvml(device)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        self._real = samples.spread(sheet_count(blank.sample_shape))
+        self._real = spread(samples.array, sheet_count(blank.shapes.sample))
+        self._conditions = np.arange(len(blank.shapes.classes)) if blank.shapes.classes else samples.conditions
         write_atomically(folder.path / "real.png", sheet(self._real))
         self._began = time.perf_counter() - next((r["seconds"] for r in reversed(folder.metrics())), 0.0)
         self._best = self._saved_best()
@@ -101,9 +102,17 @@ class Recorder:
                     self._board.add_scalar(name.replace(".", "/", 1), value, record["step"])
 
     def _save_sheet(self, trained: TrainedRun) -> None:
-        samples = np.concatenate([*trained.generate(sheet_count(trained.sample_shape), seed=0)])
-        experts = trained.experts(samples) if samples.ndim == 2 and trained.heads else None
-        write_atomically(self._folder.sample_file(trained.step), sheet(samples, experts, self._real))
+        count = sheet_count(trained.shapes.sample)
+        if self._conditions is None:
+            samples = np.concatenate([*trained.generate(count, seed=0)])
+            content = sheet(
+                samples, trained.experts(samples) if samples.ndim == 2 and trained.heads else None, self._real
+            )
+        else:
+            each = math.isqrt(count)
+            shown = spread(self._conditions, each)
+            content = rows_sheet(np.concatenate([*trained.generate(len(shown) * each, 0, picker(shown, each))]), shown)
+        write_atomically(self._folder.sample_file(trained.step), content)
 
     def _keep_if_best(self, checkpoint: Checkpoint) -> None:
         comparable = self._best.get("method") == checkpoint.scores.get("method")

@@ -1,4 +1,4 @@
-"""One `fastmcl train`, from the request to the last checkpoint. Every rank runs it; only the first touches the folder."""
+"""One `fastmcl train`, from the request to the last checkpoint. Every rank runs it; only the first writes."""
 
 import json
 import signal
@@ -24,6 +24,7 @@ from fastmcl.training.profiling import profile_engine
 from fastmcl.training.ranks import Ranks
 from fastmcl.training.recorder import Recorder, require_tensorboard
 from fastmcl.training.run_folder import open_checkpoint
+from fastmcl.training.shapes import Shapes
 from fastmcl.training.stopping import StopVote
 from fastmcl.training.summary import describe_data, describe_engine
 from fastmcl.training.transfer import take_weights
@@ -71,7 +72,7 @@ class Session:
             recorder = None
             with ranks.together():
                 if ranks.is_first:
-                    recorder = self._open_run(stack, plan, was_vacant, engine, samples, context.sample_shape)
+                    recorder = self._open_run(stack, plan, was_vacant, engine, samples, context.shapes)
             self._share_state(engine)
             if engine.steps_done == config.train.steps:
                 return Outcome(self._folder.path, engine.steps_done, None)
@@ -101,11 +102,11 @@ class Session:
         return plan or Plan(build_config(json.loads(settings))), was_vacant
 
     def _open_run(
-        self, stack: ExitStack, plan: Plan, was_vacant: bool, engine: Engine, samples: Samples, shape: tuple[int, ...]
+        self, stack: ExitStack, plan: Plan, was_vacant: bool, engine: Engine, samples: Samples, shapes: Shapes
     ) -> Recorder:
         config, tuning, observer = plan.config, engine.tuning, self._observer
         step = 0 if plan.checkpoint is None else plan.checkpoint.step
-        blank = Checkpoint(step, config, shape, samples.fingerprint(), self._made_on(config, tuning), {})
+        blank = Checkpoint(step, config, shapes, samples.fingerprint(), self._made_on(config, tuning), {})
         if plan.checkpoint is not None:
             self._resume(engine, plan.checkpoint, blank)
         elif config.train.init_from:

@@ -56,6 +56,14 @@ def sheet(samples: np.ndarray, experts: np.ndarray | None = None, real: np.ndarr
     return scatter(samples, experts, real) if samples.ndim == 2 else png(grid(samples))
 
 
+def rows_sheet(images: np.ndarray, conditions: np.ndarray) -> bytes:
+    """A row for each condition. One that is itself a picture starts its row."""
+    rows = images.reshape(len(conditions), -1, *images.shape[1:])
+    if conditions.ndim == 4:
+        rows = np.concatenate([conditions[:, None], rows], axis=1)
+    return png(grid(rows.reshape(-1, *images.shape[1:]), rows.shape[1]))
+
+
 def sheet_count(shape: tuple[int, ...]) -> int:
     """How many samples a run's own sheets show."""
     return 2048 if len(shape) == 1 else 100 if shape[1] <= 64 else 36 if shape[1] <= 256 else 9
@@ -69,11 +77,14 @@ def _write_array(batches: Iterable[np.ndarray], count: int, path: Path) -> None:
             file.write(batch.tobytes())
 
 
-def _write_folder(batches: Iterable[np.ndarray], folder: Path) -> None:
+def _write_folder(batches: Iterable[np.ndarray], folder: Path, count: int, names: list[str]) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists and is not an empty folder")
     for index, image in enumerate(image for batch in batches for image in batch):
-        write_atomically(folder / f"{index:06d}.png", png(image), durable=False)
+        source, number = divmod(index, count // len(names) if names else count)
+        # The first number keeps apart inputs of one name from different folders.
+        stem = f"{source:06d}-{Path(names[source]).stem[:40]}-{number}" if names else f"{number:06d}"
+        write_atomically(folder / f"{stem}.png", png(image), durable=False)
 
 
 def write_samples(
@@ -82,8 +93,10 @@ def write_samples(
     shape: tuple[int, ...],
     out: Path,
     experts: Callable[[np.ndarray], np.ndarray] | None,
+    conditions: np.ndarray | None,
+    names: list[str],
 ) -> None:
-    """A sheet, an array or a folder of pictures, as the name `out` says."""
+    """A sheet, an array or a folder of pictures, as `out` says. Each of `conditions` has an equal run of samples."""
     suffix, are_points = out.suffix.lower(), len(shape) == 1
     if suffix == ".npy":
         _write_array(batches, count, out)
@@ -92,8 +105,11 @@ def write_samples(
         if count > most:
             raise UserError(f"one picture holds at most {most:,} of these samples; write a .npy file instead")
         samples = np.concatenate([*batches])
-        write_atomically(out, sheet(samples, experts(samples) if are_points and experts else None))
+        if conditions is not None and (len(conditions) > 1 or conditions.ndim == 4):
+            write_atomically(out, rows_sheet(samples, conditions))
+        else:
+            write_atomically(out, sheet(samples, experts(samples) if are_points and experts else None))
     elif are_points or (suffix[1:].isalpha() and not out.is_dir()):
         raise UserError(f"--out must be FILE.png, FILE.npy or, for images, a folder; got {out}")
     else:
-        _write_folder(batches, out)
+        _write_folder(batches, out, count, names)

@@ -31,4 +31,7 @@ def describe_engine(config: Config, tuning: Tuning, ranks: int) -> list[str]:
 def describe_data(samples: Samples, resident: bool) -> str:
     count, *shape = samples.array.shape
     what = f"points in {shape[0]} dimensions" if len(shape) == 1 else f"images of {'×'.join(map(str, shape))}"
+    if samples.conditions is not None and samples.conditions.ndim > 1:
+        others = len(samples.conditions)
+        what += f" with {others:,} captions" if samples.conditions.ndim == 2 else f" as the target of {others:,} others"
     return f"data    {count:,} {what}, {'held on the device' if resident else 'streamed from a memory map'}"

@@ -20,6 +20,8 @@ def _misfit(trained: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str | N
 def take_weights(state: TrainingState, source: Checkpoint, note: Callable[[str], None]) -> None:
     """The generator must fit. Another network that does not, such as a head with another M, starts fresh."""
     for name, network in state.networks.items():
+        if not list(network.parameters()):
+            continue  # The augmentation's probability and the mean path length belong to the old data.
         trained = source.weights(f"network.{name}.")
         if misfit := _misfit(trained, network.state_dict()):
             if name == "generator":

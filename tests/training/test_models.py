@@ -4,6 +4,7 @@ import torch
 from fastmcl.config_files import load_config
 from fastmcl.models import dcgan
 from fastmcl.training.networks import build_networks
+from fastmcl.training.shapes import Shapes
 from helpers.engines import tiny_engine
 
 
@@ -23,7 +24,7 @@ def test_the_papers_discriminator_has_8192_features_in_a_free_view():
 
 
 def test_spectral_norm_covers_every_layer_and_the_heads():
-    networks = build_networks(load_config("cifar10-sngan", {"model.width": 4, "model.heads": 3}), (3, 32, 32))
+    networks = build_networks(load_config("cifar10-sngan", {"model.width": 4, "model.heads": 3}), Shapes((3, 32, 32)))
     layers = [layer for layer in [*networks["discriminator"].layers, networks["head"]] if hasattr(layer, "weight")]
     assert len(layers) == 4
     for layer in layers:

@@ -1,0 +1,104 @@
+"""Whether a conditional run makes what it is asked for, judged by classifiers trained on the real data alone."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from coloured_digits import COLOURS
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import train_test_split
+from torch import nn
+
+from fastmcl.data.load import Samples
+from fastmcl.evaluation.features import load_features
+from fastmcl.training.observer import Scorer
+from fastmcl.training.trained import TrainedRun, picker
+
+Judge = Callable[[Samples, torch.device], Scorer]
+Classifier = Callable[[np.ndarray], np.ndarray]
+VERDICT_NAMES = {
+    "digit": "digit matches",
+    "colour": "colour matches",
+    "in_target": "in the target domain",
+    "layout": "layout, own input",
+    "layout_by_chance": "layout, another input",
+    "judge": "judge's held-out accuracy",
+}
+JUDGED = 2000
+
+
+def _digit_classifier(images: np.ndarray, labels: np.ndarray) -> tuple[Classifier, float]:
+    """A small colour-blind CNN, and its accuracy on real digits that it has not seen."""
+    train, held_out, train_labels, held_out_labels = train_test_split(images, labels, test_size=JUDGED, random_state=0)
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        *(nn.Conv2d(1, 16, 5, 2, 2), nn.ReLU(), nn.Conv2d(16, 32, 5, 2, 2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(32 * 8 * 8, 64), nn.ReLU(), nn.Linear(64, 10)),
+    )
+
+    def logits(batch: np.ndarray) -> torch.Tensor:
+        return network(torch.tensor(batch.max(axis=3))[:, None] / 255)
+
+    optimizer = torch.optim.Adam(network.parameters(), 2e-3)
+    for batch in np.random.default_rng(0).integers(len(train), size=(800, 64)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(logits(train[batch]), torch.tensor(train_labels[batch])).backward()
+        optimizer.step()
+
+    def classify(batch: np.ndarray) -> np.ndarray:
+        return logits(batch).argmax(1).numpy()
+
+    return classify, float((classify(held_out) == held_out_labels).mean())
+
+
+def digits(real: Samples, device: torch.device) -> Scorer:
+    """For class-conditional MNIST, and for the set that coloured_digits.py makes, where it also judges the colour."""
+    labels, conditions = real.read_labels(), real.conditions
+    assert labels is not None and conditions is not None
+    classify, accuracy = _digit_classifier(np.asarray(real.array), labels)
+    asked = np.random.default_rng(0).choice(len(labels), JUDGED, replace=False)
+
+    def verdict(trained: TrainedRun) -> dict[str, float]:
+        made = np.concatenate([*trained.generate(JUDGED, 0, picker(conditions[asked]))])
+        scores = {"digit": float((classify(made) == labels[asked]).mean()), "judge": accuracy}
+        if trained.config.recipe == "text":
+            palette = np.array(list(COLOURS.values()))
+            nearest = (made.sum(axis=(1, 2)) @ palette.T / np.linalg.norm(palette, axis=1)).argmax(axis=1)
+            wanted = [list(COLOURS).index(Path(real.names[index]).name.split("-")[0]) for index in asked]
+            scores["colour"] = float((nearest == wanted).mean())
+        return scores
+
+    return verdict
+
+
+def _layout_correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """The mean correlation of two sets' pictures, pixel by pixel in grey."""
+    greys = [x.mean(axis=3).reshape(len(x), -1) for x in (first, second)]
+    a, b = ((grey - grey.mean(axis=1, keepdims=True)) / grey.std(axis=1, keepdims=True).clip(1e-6) for grey in greys)
+    return float((a * b).mean())
+
+
+def domains(real: Samples, device: torch.device) -> Scorer:
+    """Logistic regression on ResNet-18 features, with the two domains weighted equally."""
+    inputs = np.asarray(real.conditions)
+    features = load_features("timm/resnet18.a1_in1k@64", device)
+    rows = np.concatenate([features(images)[0] for images in (inputs, real.array)])
+    train, held_out, is_target, held_out_is_target = train_test_split(
+        rows, np.arange(len(rows)) >= len(inputs), random_state=0
+    )
+    model = LogisticRegression(C=0.1, class_weight="balanced", max_iter=1000).fit(train, is_target)
+
+    def verdict(trained: TrainedRun) -> dict[str, float]:
+        made = np.concatenate([*trained.generate(len(inputs), 0, picker(inputs))])
+        return {
+            "in_target": float(model.predict(features(made)[0]).mean()),
+            "layout": _layout_correlation(made, inputs),
+            "layout_by_chance": _layout_correlation(made, np.roll(inputs, len(inputs) // 2, axis=0)),
+            "judge": float(model.score(held_out, held_out_is_target)),
+        }
+
+    return verdict
+
+
+JUDGES: dict[str, Judge] = {"digits": digits, "domains": domains}

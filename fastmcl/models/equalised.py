@@ -1,0 +1,90 @@
+"""StyleGAN2's building blocks: layers with an equalised learning rate, and filtered resampling."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, conv_transpose2d, hardtanh, leaky_relu, linear
+from torch.nn.utils.parametrize import register_parametrization
+
+TAPS = (1.0, 3.0, 3.0, 1.0)
+LARGEST_ACTIVATION = 256.0
+"""Keeps fp16 from overflowing."""
+
+
+def activate(x: Tensor, gain: float = 1.0) -> Tensor:
+    """Leaky ReLU, scaled to keep the variance."""
+    return hardtanh(leaky_relu(x, 0.2) * (math.sqrt(2) * gain), -LARGEST_ACTIVATION, LARGEST_ACTIVATION)
+
+
+class Linear(nn.Module):
+    """Weights are stored at unit scale and multiplied at each use, so that Adam moves every layer equally fast."""
+
+    def __init__(self, inputs: int, outputs: int, speed: float = 1.0, bias: float = 0.0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs) / speed)
+        self.bias = nn.Parameter(torch.full((outputs,), bias / speed))
+        self.gain, self.speed = speed / math.sqrt(inputs), speed
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight * self.gain, self.bias * self.speed)
+
+
+class Conv(nn.Module):
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs, kernel, kernel))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        self.gain, self.stride = 1 / math.sqrt(inputs * kernel**2), stride
+        self.padding = kernel // 2 if stride == 1 else 0  # The filter before a strided one has padded already.
+
+    def forward(self, x: Tensor) -> Tensor:
+        return conv2d(x, self.weight * self.gain, self.bias, self.stride, self.padding)
+
+
+class _Gain(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight / math.sqrt(weight.shape[1])
+
+
+def equalise(layer: Any) -> None:
+    """Give a layer shaped like `nn.Linear`, such as the heads, the same treatment."""
+    nn.init.normal_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    register_parametrization(layer, "weight", _Gain())
+
+
+class _Filtering(torch.autograd.Function):
+    """Its own adjoint is its derivative. PyTorch's second derivative of a depthwise convolution loops over channels."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Tensor, stride: int, padding: int, transposed: bool) -> Tensor:
+        ctx.save_for_backward(kernel)
+        ctx.adjoint = stride, padding, not transposed
+        convolve = conv_transpose2d if transposed else conv2d
+        with torch.autocast(x.device.type, enabled=False):
+            if stride == 1 and transposed:  # The kernel is symmetric, and the plain convolution is faster.
+                convolve, padding = conv2d, len(TAPS) - 1 - padding
+            return convolve(x, kernel.to(x.dtype), None, stride, padding, groups=len(kernel))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Filtering.apply(grad, *ctx.saved_tensors, *ctx.adjoint), None, None, None, None
+
+
+class LowPass(nn.Module):
+    """The [1, 3, 3, 1] filter on each channel. With a stride of 2 it halves an even side, or transposed doubles it."""
+
+    kernel: Tensor
+
+    def __init__(
+        self, channels: int, padding: int, gain: float = 1.0, stride: int = 1, transposed: bool = False
+    ) -> None:
+        super().__init__()
+        taps = torch.tensor(TAPS) / sum(TAPS)
+        self.register_buffer("kernel", (gain * taps.outer(taps)).repeat(channels, 1, 1, 1), persistent=False)
+        self.settings = stride, padding, transposed
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Filtering.apply(x, self.kernel, *self.settings)

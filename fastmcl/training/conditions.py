@@ -1,0 +1,63 @@
+"""What `fastmcl sample` gives a conditional generator: the user's classes, texts or pictures, or else the run's."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fastmcl.data.decode import Progress
+from fastmcl.data.load import cache_folder, load_images
+from fastmcl.data.sentences import embed
+from fastmcl.errors import UserError, nearest
+from fastmcl.training.assemble import load_samples
+from fastmcl.training.trained import TrainedRun
+
+
+class Conditions(NamedTuple):
+    pool: np.ndarray
+    names: list[str]
+
+
+def run_conditions(trained: TrainedRun, progress: Progress = lambda done, total: None) -> np.ndarray | None:
+    """Every class, or the conditions in the run's own data."""
+    if trained.shapes.classes:
+        return np.arange(len(trained.shapes.classes))
+    if not trained.config.is_conditional:
+        return None
+    return load_samples(trained.config, progress, getattr(trained.generator, "reverse", False)).conditions
+
+
+def given_conditions(
+    trained: TrainedRun,
+    classes: list[str],
+    texts: list[str],
+    pictures: Path | None,
+    progress: Progress,
+    warn: Callable[[str], None],
+) -> Conditions | None:
+    config, known = trained.config, trained.shapes.classes
+    for option, given, allowed, kind in (
+        ("--class", classes, known, "class-conditional"),
+        ("--text", texts, config.recipe == "text", "text-to-image"),
+        ("--input", pictures, config.recipe == "translation", "translation"),
+    ):
+        if given and not allowed:
+            raise UserError(f"{option} needs a {kind} run")
+    if classes:
+        for name in classes:
+            if name not in known:
+                raise UserError(
+                    f"this run has no class {name!r}; the nearest of its {len(known)} is {nearest(name, known)!r}"
+                )
+        return Conditions(np.array([known.index(name) for name in classes]), [])
+    if texts:
+        if not all(text.strip() for text in texts):
+            raise UserError("--text is empty")
+        return Conditions(embed(texts, config.text.encoder), [])
+    if pictures is None:
+        return None
+    samples = load_images(pictures, config.data.size, config.data.channels, cache_folder(), progress)
+    for note in samples.notes:
+        warn(note)
+    return Conditions(samples.array, samples.names)
