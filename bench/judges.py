@@ -73,10 +73,13 @@ def digits(real: Samples, device: torch.device) -> Scorer:
 
 
 def _layout_correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """The mean correlation of two sets' pictures, pixel by pixel in grey."""
-    greys = [x.mean(axis=3).reshape(len(x), -1) for x in (first, second)]
-    a, b = ((grey - grey.mean(axis=1, keepdims=True)) / grey.std(axis=1, keepdims=True).clip(1e-6) for grey in greys)
-    return float((a * b).mean())
+    """The mean correlation of two sets' edge maps, which does not care that a white petal has turned dark."""
+
+    def edges(images: np.ndarray) -> np.ndarray:
+        strength = np.hypot(*np.gradient(images.astype(float), axis=(1, 2))).mean(axis=3).reshape(len(images), -1)
+        return (strength - strength.mean(axis=1, keepdims=True)) / strength.std(axis=1, keepdims=True).clip(1e-6)
+
+    return float((edges(first) * edges(second)).mean())
 
 
 def domains(real: Samples, device: torch.device) -> Scorer:

@@ -14,8 +14,10 @@ def embed(texts: list[str], encoder: str) -> np.ndarray:
     """float32 `[N, E]`, each of length 1."""
     try:
         from sentence_transformers import SentenceTransformer
+        from transformers.utils.logging import disable_progress_bar
     except ImportError as error:
         raise UserError("captions need the package sentence-transformers: install fastmcl's extra [text]") from error
+    disable_progress_bar()
     try:
         model = SentenceTransformer(encoder, model_kwargs={"use_safetensors": True})
     except Exception as error:  # The library passes on whatever the network or a file raises.
