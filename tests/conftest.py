@@ -61,3 +61,33 @@ def traced_only(monkeypatch):
     from helpers.engines import trace_without_inductor
 
     return trace_without_inductor(monkeypatch.setattr)
+
+
+@pytest.fixture
+def hashed_words(monkeypatch):
+    """A stand-in for the sentence encoder, which would need the network."""
+
+    def embed(texts, encoder):
+        return np.stack([np.random.default_rng(list(text.encode())).standard_normal(6, np.float32) for text in texts])
+
+    monkeypatch.setattr("fastmcl.data.sentences.embed", embed)
+    monkeypatch.setattr("fastmcl.training.conditions.embed", embed)
+
+
+@pytest.fixture
+def data_for(tmp_path):
+    """A preset's data arguments: captioned pictures in a sub-folder for each class, and a second domain if needed."""
+    from PIL import Image
+
+    from helpers.commands import blobs
+
+    def arguments(preset):
+        for index, (image, label) in enumerate(zip(*blobs(24), strict=True)):
+            path = tmp_path / "pictures" / ("east", "north", "south", "west")[label] / f"{index}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image[..., 0]).save(path)
+            path.with_suffix(".txt").write_text(f"corner {label}\npicture {index}")
+        np.save(tmp_path / "target.npy", 255 - blobs(28)[0])
+        return ["--data", tmp_path / "pictures", *["--target", tmp_path / "target.npy"] * (preset == "translation")]
+
+    return arguments

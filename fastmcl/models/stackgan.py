@@ -88,12 +88,16 @@ class Discriminator(nn.Module):
         self.body = dcgan.Discriminator(size, channels, width)
         self.features = self.body.features
         maps = self.features // 16
-        self.compress = nn.Sequential(nn.Linear(embedding, 2 * width), nn.LeakyReLU(0.2), nn.Linear(2 * width, maps))
-        self.conv = nn.Conv2d(maps, maps, 3, 1, 1, bias=False)
+        self.compress = nn.Sequential(nn.Linear(embedding, 4 * width), nn.LeakyReLU(0.2))
+        self.conv, self.shift = nn.Conv2d(maps, maps, 3, 1, 1, bias=False), nn.Linear(4 * width, maps)
+        self.gain = nn.Linear(4 * width, self.features)
+        nn.init.normal_(self.gain.weight, std=1 / width**0.5)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.body(images)
 
     def joint(self, features: Tensor, embeddings: Tensor) -> Tensor:
-        maps = self.conv(features.unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2))
-        return leaky_relu(maps + self.compress(embeddings)[..., None, None], 0.2).permute(0, 2, 3, 1).flatten(1)
+        code, maps = self.compress(embeddings), self.conv(features.unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2))
+        joined = leaky_relu(maps + self.shift(code)[..., None, None], 0.2).permute(0, 2, 3, 1).flatten(1)
+        # The paper only joins the code to the maps. With a product as well, it learns shapes far sooner.
+        return joined * (1 + self.gain(code))

@@ -60,7 +60,11 @@ class _StyledLayer(nn.Module):
 
     def forward(self, x: Tensor, style: Tensor, fresh_noise: bool) -> Tensor:
         x = self.conv(x, style)
-        noise = torch.randn(x.shape[0], 1, *x.shape[2:], device=x.device) if fresh_noise else self.fixed_noise
+        noise = (
+            torch.randn(x.shape[0], 1, *x.shape[2:], dtype=self.bias.dtype, device=x.device)
+            if fresh_noise
+            else self.fixed_noise
+        )
         return activate(x + (noise * self.noise_strength).to(x.dtype) + _per_channel(self.bias, x))
 
 

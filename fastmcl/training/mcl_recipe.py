@@ -1,6 +1,7 @@
 """MCL-GAN: one discriminator body with M heads, with or without classes. With one head it is the ordinary GAN."""
 
-import torch
+import math
+
 from torch import Tensor
 
 from fastmcl.training.adversarial import Adversarial, lazy_phase, statistics
@@ -18,7 +19,7 @@ class MclGan(Adversarial):
         """The networks' further input, if any. Fakes repeat the real batch's classes, to have their frequencies."""
         if labels is None or not self.conditional:
             return ()
-        return (labels[torch.arange(count, device=labels.device) % len(labels)],)
+        return (labels.repeat(math.ceil(count / len(labels)))[:count],)
 
     def discriminator_loss(
         self, step: Tensor, noise: Tensor, real: Tensor, labels: Tensor | None = None

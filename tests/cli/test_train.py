@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from fastmcl.cli.display import Display
-from fastmcl.config_files import load_config, presets
+from fastmcl.config_files import load_config
 from fastmcl.data import ring
 from fastmcl.training.checkpoint import Checkpoint
 from fastmcl.training.engine import Engine
@@ -68,13 +68,6 @@ def test_the_ring_finds_all_its_modes(fastmcl):
     assert (near.mean(axis=0) >= 0.01).all() and near.any(axis=1).mean() >= 0.85
     colours = np.unique(np.asarray(Image.open("run/samples/step-0000004000.png").convert("RGB")).reshape(-1, 3), axis=0)
     assert (np.ptp(colours, axis=1) > 100).sum() > 8
-
-
-@pytest.mark.parametrize("name", [name for name in presets() if load_config(name).model.kind in ("dcgan", "image-mlp")])
-def test_every_unconditional_preset_trains(fastmcl, tiny, name):
-    fastmcl("train", name, *tiny[1:], "--set", "train.batch=20", "--set", "train.latent_batch=20", "--steps", 2)
-    tensors = Checkpoint.load(last_checkpoint(Path("runs", name))).tensors
-    assert all(tensor.any() for key, tensor in tensors.items() if key.endswith("weight.exp_avg_sq"))
 
 
 def test_dead_heads_are_reported_once_and_not_at_the_start(capsys):

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from fastmcl import MCLLoss
+from fastmcl import MCLLoss, discriminator_loss
 from helpers.commands import TORCHRUN, blobs, finish, start
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -39,3 +40,13 @@ def test_two_ranks_of_a_users_own_loop_stay_equal():
     out = finish(start(*TORCHRUN, "--nproc-per-node=2", EXAMPLES / "own_ddp_loop.py", 30)).out
     reports = dict(re.findall(r"rank (\d): (.*)", out))
     assert reports["0"] == reports["1"] and "nan" not in reports["0"]
+
+
+def test_the_stylegan_style_loops_halves_add_up_and_its_r1_trains_the_heads(monkeypatch):
+    names = run_script(EXAMPLES / "stylegan_loop.py", monkeypatch, steps=17)
+    head, real, fake = names["head"], *(names["body"](names[name]).detach() for name in ("real", "fake"))
+    stored = head.parametrizations.weight.original
+    assert stored.grad.abs().sum() > 0 and names["r1"] > 0
+    apart = head.discriminator_loss(real, None).loss + head.discriminator_loss(None, fake).loss
+    joint = discriminator_loss(real, fake, stored / stored.shape[1] ** 0.5, head.bias).loss
+    torch.testing.assert_close(torch.autograd.grad(apart, stored), torch.autograd.grad(joint, stored))

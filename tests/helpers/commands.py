@@ -10,12 +10,20 @@ import numpy as np
 import pytest
 
 from fastmcl.cli.app import main
+from fastmcl.config_files import load_config
 from fastmcl.training.run_folder import RunFolder
 
 FASTMCL = [sys.executable, "-m", "fastmcl"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 TORCHRUN += ["--local-addr=127.0.0.1"]
 TINY = {"data.size": 16, "model.width": 4, "model.latent": 8, "train.batch": 8, "train.latent_batch": 12}
+
+_AT_32 = TINY | {"data.size": 32, "model.depth": 1, "train.batch": 4, "train.latent_batch": 4}
+SMALL_MODELS = {"stylegan2": _AT_32, "drit": _AT_32 | {"model.width": 2}, "stackgan": _AT_32 | {"model.width": 2}}
+
+
+def small_settings(preset):
+    return SMALL_MODELS.get(load_config(preset).model.kind, TINY)
 
 
 class Result(NamedTuple):

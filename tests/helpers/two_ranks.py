@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastmcl import LossConfig, MCLHead
-from helpers.engines import losses, tiny_engine, trace_without_inductor
+from fastmcl.training.penalties import mode_seeking_penalty
+from helpers.engines import EVERYTHING, OTHER_MODELS, losses, tiny_engine, trace_without_inductor
 
 MLP = {"model.kind": "image-mlp", "model.width": 16, "model.depth": 1, "loss.beta_d": 5.0, "loss.tau": 0.1}
 GRADIENT_CASES = {
@@ -55,6 +56,14 @@ def head_gradients(inside_ddp=None):
     return {"weight": head.weight.detach(), "weight.grad": head.weight.grad, "bias.grad": head.bias.grad}
 
 
+def mode_seeking_gradient(group=None):
+    rank, ranks = (0, 1) if group is None else (dist.get_rank(), dist.get_world_size())
+    noise = torch.randn(2, 4, 3, generator=torch.Generator().manual_seed(1)).chunk(ranks, dim=1)[rank].flatten(0, 1)
+    weight = torch.eye(3, requires_grad=True)
+    mode_seeking_penalty((noise @ weight).tanh(), noise, group).backward()
+    return weight.grad
+
+
 def trained(overrides, preset="mnist"):
     with tiny_engine(overrides, preset, group=dist.group.WORLD) as engine:
         engine.recipe.batches.stage(0)
@@ -71,5 +80,8 @@ if __name__ == "__main__":
     results["bf16"] = trained({"engine.precision": "bf16", "engine.compile": True, "train.accumulate": 2})
     results["fp16"] = trained(MLP | {"engine.precision": "fp16"})
     results["gman"] = trained({"model.heads": 2, "gman.softness": "learned"}, "mnist-gman")
+    results |= {preset: trained(EVERYTHING, preset) for preset in OTHER_MODELS}
+    results["compiled with classes"] = trained(EVERYTHING | {"engine.compile": True}, "mnist-conditional")
+    results["mode seeking"] = mode_seeking_gradient(dist.group.WORLD)
     torch.save(results, f"{sys.argv[1]}/{dist.get_rank()}.pt")
     dist.destroy_process_group()

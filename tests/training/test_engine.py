@@ -5,7 +5,7 @@ import torch
 
 from fastmcl.training import engine as engine_module
 from fastmcl.training.engine import Diverged, Engine
-from helpers.engines import PLAIN, assert_same_tensors, losses, tiny_engine, tiny_losses
+from helpers.engines import EVERYTHING, OTHER_MODELS, PLAIN, assert_same_tensors, losses, tiny_engine, tiny_losses
 from helpers.tape import TapeCapturer
 
 EVERY_TERM = {"loss.gamma": 0.01, "loss.lcnn_real": 0.02, "loss.lcnn_fake": 0.03, "schedule.lcnn_final": 5.0}
@@ -138,6 +138,7 @@ def test_a_non_finite_loss_is_named_by_its_step():
         ("mnist", EVERY_TERM | {"loss.backend": "triton"}),
         ("mnist-labels", {"data.placement": "stream", "train.accumulate": 2}),
         ("mnist-gman", {"model.heads": 2}),
+        *((preset, EVERYTHING) for preset in OTHER_MODELS),
     ],
 )
 def test_a_recorded_step_replays_exactly_and_never_waits_for_the_device(preset, overrides, monkeypatch):

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from fastmcl.training.run_folder import RunFolder
 from helpers.commands import last_checkpoint, settings
-from helpers.engines import PLAIN, losses, tiny_engine, tiny_losses
+from helpers.engines import EVERYTHING, OTHER_MODELS, PLAIN, losses, tiny_engine, tiny_losses
 
 pytestmark = pytest.mark.gpu
 
@@ -53,3 +53,10 @@ def test_a_deterministic_resume_is_bit_exact_and_opens_on_a_cpu(fastmcl, tiny, t
     assert last_checkpoint(tmp_path / "whole").read_bytes() == last_checkpoint(tmp_path / "halves").read_bytes()
     assert RunFolder(tmp_path / "whole").metrics()[-1]["nvml_card_mib"] > 0
     assert "not bit-exact" in fastmcl("train", "--resume", "halves", "--steps", 14, "--device", "cpu").err
+
+
+@pytest.mark.parametrize("preset", OTHER_MODELS)
+def test_every_model_is_captured_with_its_lazy_phases(preset):
+    overrides = EVERYTHING | PLAIN | {"engine.precision": "bf16", "engine.deterministic": True}
+    graphed, eager = (tiny_losses(6, overrides | {"engine.cuda_graph": on}, preset, "cuda") for on in (True, False))
+    torch.testing.assert_close(graphed, eager, rtol=1e-3, atol=1e-3)

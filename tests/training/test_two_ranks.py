@@ -6,7 +6,7 @@ import torch
 
 from helpers import two_ranks
 from helpers.commands import TORCHRUN, finish, start
-from helpers.engines import assert_same_tensors
+from helpers.engines import OTHER_MODELS, assert_same_tensors
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 
@@ -38,9 +38,13 @@ def test_a_users_head_cannot_diverge(ranks, case):
         assert_within_1e5(rank[case], two_ranks.head_gradients())
 
 
-@pytest.mark.parametrize("case", ["bf16", "fp16", "gman"])
+@pytest.mark.parametrize("case", ["bf16", "fp16", "gman", "compiled with classes", *OTHER_MODELS])
 def test_weights_stay_identical_while_data_noise_and_batch_norm_statistics_differ(ranks, case):
     (first, first_drawn), (second, second_drawn) = (rank[case] for rank in ranks)
     different = {name for name in first if not torch.equal(first[name], second[name])}
     assert different == {name for name in first if name.endswith(("running_mean", "running_var"))}
     assert not any(map(torch.equal, first_drawn, second_drawn))
+
+
+def test_mode_seeking_takes_its_means_over_all_ranks(ranks):
+    torch.testing.assert_close(sum(rank["mode seeking"] for rank in ranks) / 2, two_ranks.mode_seeking_gradient())

@@ -1,0 +1,182 @@
+"""`fastmcl report`: one self-contained page about one run or several."""
+
+import base64
+from collections.abc import Callable, Iterable
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastmcl.config_files import load_config, toml_value
+from fastmcl.errors import UserError
+from fastmcl.evaluation.charts import Line, curves, run_colour, stacked_shares
+from fastmcl.evaluation.names import format_score, named_scores
+from fastmcl.files import explaining
+from fastmcl.training.conditions import run_conditions
+from fastmcl.training.run_folder import RunFolder
+from fastmcl.training.sheets import grid, png, scatter
+from fastmcl.training.trained import TrainedRun, picker
+
+SHARE = "discriminator.share"
+SHEETS_OVER_TIME = 5
+IMAGES_PER_HEAD, DRAWS_PER_HEAD = 12, 100
+STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1200px; margin: 2em auto; padding: 0 1em }
+h2 { margin-top: 2em; border-bottom: 1px solid #ccc } h3, td, th { overflow-wrap: anywhere }
+table { border-collapse: collapse } td, th { padding: .2em .8em; text-align: left; border-bottom: 1px solid #eee }
+.figures { display: flex; flex-wrap: wrap; gap: 1em } figure { margin: 0; width: 560px; max-width: 100% }
+figure.sheet { width: 370px } img { width: 100% } .sheet img, .pixels img { image-rendering: pixelated }
+figcaption { font-weight: 600 } .key { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
+"""
+
+
+class _Run:
+    def __init__(self, number: int, path: Path) -> None:
+        self.number, self.folder = number, RunFolder(path)
+        if not self.folder.config_file.is_file():
+            raise UserError(f"{path} is not a run: it has no config.toml")
+        self.settings = load_config(self.folder.config_file).flat()
+        self.records = self.folder.metrics()
+        self.label = f'<span class="key" style="background: {run_colour(number)}"></span>{escape(str(path))}'
+
+
+def _figure(caption: str, picture: bytes, kind: str = "chart") -> str:
+    image = f'<img alt="{escape(caption)}" src="data:image/png;base64,{base64.b64encode(picture).decode()}">'
+    return f'<figure class="{kind}"><figcaption>{escape(caption)}</figcaption>{image}</figure>'
+
+
+def _figures(figures: Iterable[str]) -> str:
+    return f'<div class="figures">{"".join(figures)}</div>'
+
+
+def _table(runs: list[_Run], by_run: list[dict[str, str]]) -> str:
+    """A column for each run."""
+    rows = [f"<tr><th></th>{''.join(f'<th>{run.label}</th>' for run in runs)}</tr>"]
+    for name in dict.fromkeys(name for cells in by_run for name in cells):
+        values = "".join(f"<td>{escape(cells.get(name, '–'))}</td>" for cells in by_run)
+        rows.append(f"<tr><th>{escape(name)}</th>{values}</tr>")
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _summary(run: _Run) -> dict[str, str]:
+    if not run.records:
+        return {"steps": "none logged yet"}
+    last, scored = run.records[-1], [record for record in run.records if "scores" in record]
+    cells = {"steps": f"{last['step']:,}", "minutes": f"{last['seconds'] / 60:,.1f}"}
+    cells["images/s, median"] = f"{np.median([record['images_per_second'] for record in run.records]):,.0f}"
+    if scored:
+        method = scored[-1]["scores"]["method"]
+        comparable = (record for record in scored if record["scores"]["method"] == method)
+        best = min(comparable, key=lambda record: record["scores"]["distance"])
+        cells["scored with"] = f"{method['features']}, {method['generated_count']:,} samples"
+        cells["scored at step: last (best)"] = f"{scored[-1]['step']:,} ({best['step']:,})"
+        for name, value in named_scores(scored[-1]["scores"]).items():
+            cells[name] = f"{format_score(value)} ({format_score(named_scores(best['scores'])[name])})"
+    return cells
+
+
+def _losses(record: dict[str, Any]) -> dict[str, float]:
+    shown = {"loss": "{} loss", "augment": "augmentation probability"}
+    parts = ((*key.partition("."), value) for key, value in record.items())
+    return {shown[name].format(phase): value for phase, _, name, value in parts if name in shown}
+
+
+def _scores(record: dict[str, Any]) -> dict[str, float]:
+    """Named with their features, so that runs scored differently never share a plot."""
+    if "scores" not in record:
+        return {}
+    scores = {k: v for k, v in record["scores"].items() if k not in ("modes", "real_components", "class_score_std")}
+    return {f"{name} ({scores['method']['features']})": value for name, value in named_scores(scores).items()}
+
+
+def _curves(runs: list[_Run], values_of: Callable[[dict[str, Any]], dict[str, float]]) -> list[str]:
+    points: dict[str, dict[int, list[tuple[float, float, float]]]] = {}
+    for run in runs:
+        for record in run.records:
+            for name, value in values_of(record).items():
+                points.setdefault(name, {}).setdefault(run.number, []).append(
+                    (record["step"], record["seconds"] / 60, value)
+                )
+
+    def lines(name: str, axis: int) -> list[Line]:
+        return [(run, [p[axis] for p in found], [p[2] for p in found]) for run, found in points[name].items()]
+
+    return [_figure(name, curves({"step": lines(name, 0), "minutes": lines(name, 1)})) for name in points]
+
+
+def specialisation_sheet(trained: TrainedRun) -> bytes:
+    """A row of generated images for each head, from head 0 down. Points are coloured by head instead."""
+    assert trained.heads is not None
+    shape = trained.shapes.sample
+    batches = trained.generate_with_experts(DRAWS_PER_HEAD * trained.heads, 0, picker(run_conditions(trained), seed=0))
+    if len(shape) == 1:
+        points, experts = map(np.concatenate, zip(*batches, strict=True))
+        return scatter(points, experts)
+    stride = max(1, shape[1] // 128)
+    rows: list[list[np.ndarray]] = [[] for _ in range(trained.heads)]
+    for images, experts in batches:
+        for image, head in zip(images[:, ::stride, ::stride], experts, strict=True):
+            rows[head] += [image.copy()] * (len(rows[head]) < IMAGES_PER_HEAD)
+        if all(len(row) == IMAGES_PER_HEAD for row in rows):
+            break
+    blank = np.full_like(image, 128)
+    return png(
+        grid(np.stack([x for row in rows for x in row + [blank] * (IMAGES_PER_HEAD - len(row))]), IMAGES_PER_HEAD)
+    )
+
+
+def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
+    logged = [record for record in run.records if SHARE in record]
+    if not logged or run.settings["model.heads"] == 1:
+        return "<p>This run has no heads to compare.</p>"
+    shares = stacked_shares([record["step"] for record in logged], [record[SHARE] for record in logged])
+    figures = [_figure("Each head's share of the real samples", shares)]
+    try:
+        trained = TrainedRun.open(run.folder.path, device, warn)
+        is_image = len(trained.shapes.sample) > 1
+        caption = (
+            f"Samples by expert at step {trained.step:,}" + is_image * ": head 0 on top, grey where none was found"
+        )
+        figures.append(_figure(caption, specialisation_sheet(trained), "pixels" if is_image else "chart"))
+    except UserError as error:
+        warn(f"no specialisation sheet: {error}")
+        figures.append(f"<p>No specialisation sheet: {escape(str(error))}</p>")
+    return _figures(figures)
+
+
+def _samples(run: _Run) -> str:
+    sheets = sorted(run.folder.samples.glob(f"step-{'[0-9]' * 10}.png"))
+    chosen = [sheets[i] for i in np.linspace(0, len(sheets) - 1, min(SHEETS_OVER_TIME, len(sheets))).astype(int)]
+    captioned = {f"step {int(path.stem.removeprefix('step-')):,}": path for path in chosen}
+    if (real := run.folder.path / "real.png").exists():
+        captioned["real data"] = real
+    with explaining("read", run.folder.samples):
+        return _figures(_figure(caption, path.read_bytes(), "sheet") for caption, path in captioned.items())
+
+
+def _settings(runs: list[_Run]) -> str:
+    values = [{key: toml_value(value) for key, value in run.settings.items()} for run in runs]
+    differing = [{k: v for k, v in own.items() if any(other[k] != v for other in values)} for own in values]
+    everything = f"<details><summary>Every setting</summary>{_table(runs, values)}</details>"
+    return (_table(runs, differing) if differing[0] else "") + everything
+
+
+def report_page(paths: list[Path], device: torch.device, warn: Callable[[str], None]) -> str:
+    runs = [_Run(number, path) for number, path in enumerate(paths)]
+    scores = _curves(runs, _scores)
+    sections = {
+        "Summary": _table(runs, [_summary(run) for run in runs]),
+        "Scores": _figures(scores) if scores else "<p>None were logged. Train with <code>eval.every</code> set.</p>",
+        "Losses": _figures(_curves(runs, _losses)),
+        "Heads": "".join(f"<h3>{run.label}</h3>{_heads(run, device, warn)}" for run in runs),
+        "Samples over time": "".join(f"<h3>{run.label}</h3>{_samples(run)}" for run in runs),
+        "Settings": _settings(runs),
+    }
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>fastmcl: {escape(', '.join(map(str, paths)))}</title><style>{STYLE}</style><h1>fastmcl report</h1>"
+        + "".join(f"<h2>{title}</h2>{content}" for title, content in sections.items())
+        + "</html>\n"
+    )

@@ -1,0 +1,177 @@
+import json
+import tracemalloc
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch_fidelity import feature_extractor_inceptionv3 as fidelity
+from transformers import Dinov2Config, Dinov2Model
+
+from fastmcl.data.load import Samples
+from fastmcl.evaluation import features as features_module
+from fastmcl.evaluation import scorer as scorer_module
+from fastmcl.evaluation.features import Features, load_features
+from fastmcl.evaluation.scorer import Scorer
+from fastmcl.training.checkpoint import Checkpoint
+from fastmcl.training.run_folder import RunFolder
+from helpers.commands import blobs, last_checkpoint, settings
+from helpers.engines import assert_same_tensors
+
+SCORED = settings({"eval.every": 3, "eval.count": 40, "eval.features": "pixels"})
+
+
+def scores():
+    return json.loads(Path("scores.json").read_bytes())
+
+
+def test_samples_need_no_run_and_a_worse_set_scores_worse(fastmcl):
+    images = blobs(240, seed=0)[0]
+    np.save("real.npy", blobs(240, seed=1)[0])
+    np.save("one-mode.npy", images[::4])
+    Path("good").mkdir()
+    for index, image in enumerate(images):
+        Image.fromarray(image[..., 0]).save(f"good/{index}.png")
+    found = []
+    for samples in ("good", "one-mode.npy"):
+        out = fastmcl(
+            "eval", "--samples", samples, "--data", "real.npy", "--features", "pixels", "--json", "scores.json"
+        ).out
+        found.append(scores())
+    good, bad = found
+    assert "Fréchet distance" in out and "FID" not in out and "fid" not in bad
+    assert (
+        bad["distance"] > 10 * good["distance"]
+        and bad["recall"] < 0.4 < 0.85 < good["recall"]
+        and bad["jsd"] > good["jsd"]
+    )
+    assert bad["method"].items() >= {"features": "pixels", "generated_count": 60, "real_count": 240, "seed": 0}.items()
+
+
+def test_scoring_in_training_keeps_the_best_and_leaves_the_run_alone(fastmcl, tiny):
+    fastmcl("train", *tiny, "--out", "plain", "--steps", 9)
+    fastmcl("train", *tiny, "--out", "run", "--steps", 6, *SCORED, "--set", "train.tensorboard=true")
+    fastmcl("train", "--resume", "run", "--steps", 9)
+    assert_same_tensors(*(Checkpoint.load(last_checkpoint(Path(name))).tensors for name in ("plain", "run")))
+    distances = {record["step"]: record["scores"]["distance"] for record in RunFolder(Path("run")).metrics()}
+    assert list(distances) == [3, 6, 9]
+    fastmcl("eval", "run/best.safetensors", "--json", "scores.json")
+    assert (
+        scores()["distance"] == pytest.approx(min(distances.values())) and {"purity", "heads_in_use"} < scores().keys()
+    )
+    logged = EventAccumulator("run/tensorboard").Reload().Scalars("scores/distance")
+    assert {event.step: event.value for event in logged} == pytest.approx(distances)
+
+
+def test_an_offline_node_fails_before_step_one_and_says_how_to_fetch(fastmcl, tiny, monkeypatch):
+    def offline(*arguments, **options):
+        raise OSError("no route")
+
+    monkeypatch.setattr(fidelity, "load_state_dict_from_url", offline)
+    err = fastmcl("train", *tiny, "--out", "run", "--set", "eval.every=1000", status=2).err
+    assert "no route" in err and fidelity.URL_INCEPTION_V3 in err and not Path("run").exists()
+
+
+def test_only_the_standard_weights_give_an_fid(fastmcl, monkeypatch):
+    standard = Features(
+        "inception", "x", True, lambda images: (images.flatten(1)[:, :9] / 255,) * 2, torch.device("cpu")
+    )
+    monkeypatch.setattr("fastmcl.evaluation.evaluate.load_features", lambda name, device: standard)
+    np.save("a.npy", blobs(30)[0])
+    out = fastmcl("eval", "--samples", "a.npy", "--data", "a.npy", "--json", "scores.json").out
+    assert "FID" in out and "Inception Score" in out and scores()["fid"] == pytest.approx(0, abs=1e-6)
+
+    with monkeypatch.context() as untrained:
+        untrained.setattr(fidelity, "load_state_dict_from_url", lambda *arguments, **options: {})
+        untrained.setattr(fidelity.FeatureExtractorInceptionV3, "load_state_dict", lambda *arguments: None)
+        torch.save(features_module._inception(None)[0].state_dict(), "other.pth")
+    other = load_features("other.pth", torch.device("cpu"))
+    assert not other.standard and [x.shape for x in other(blobs(1)[0])] == [(1, 2048), (1, 1008)]
+
+
+def test_a_weights_file_that_holds_code_is_refused(fastmcl):
+    torch.save({"weight": Path("not a tensor")}, "object.pth")
+    np.save("a.npy", blobs(30)[0])
+    assert (
+        "Weights only load failed"
+        in fastmcl("eval", "--samples", "a.npy", "--data", "a.npy", "--features", "object.pth", status=2).err
+    )
+
+
+def test_timm_and_dinov2_models_load_from_a_folder():
+    model = timm.create_model("test_resnet").eval()
+    Path("timm").mkdir()
+    save_file(model.state_dict(), "timm/model.safetensors")
+    Path("timm/config.json").write_text(
+        json.dumps({"architecture": "test_resnet", "pretrained_cfg": model.pretrained_cfg})
+    )
+    images, config = blobs(3, 32, 3)[0], model.pretrained_cfg
+    inputs = (torch.tensor(images) / 255 - torch.tensor(config["mean"])) / torch.tensor(config["std"])
+    logits = load_features("timm/model.safetensors@32", torch.device("cpu"))(images)[1]
+    torch.testing.assert_close(torch.tensor(logits), model(inputs.permute(0, 3, 1, 2)))
+
+    Dinov2Model(Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)).save_pretrained("dino")
+    rows, logits = load_features("dino@28", torch.device("cpu"))(images)
+    assert rows.shape == (3, 8) and logits is None
+
+
+def test_real_statistics_are_cached_and_memory_does_not_grow(monkeypatch):
+    monkeypatch.setattr(scorer_module, "MOST_CLUSTERED", 200)
+    images, seen = blobs(256, 8)[0], []
+
+    def scorer(array):
+        return Scorer(
+            Samples(array), Features("pixels"), 256, 0, Path("cache"), lambda done, _: seen.append(done), False
+        )
+
+    scorer(images), scorer(images), scorer(255 - images)
+    assert seen == [256, 256]
+    peaks = []
+    for batches in (4, 4, 200):
+        ready = scorer(images)
+        tracemalloc.start()
+        ready.score((images for _ in range(batches)), 256 * batches)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.2 * peaks[1]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.images = set(), "", {}
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if tag == "img":
+            self.images[dict(attributes)["alt"]] = dict(attributes)["src"]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_compares_runs_and_keeps_names_as_text(fastmcl, tiny):
+    name, cache = "<script>alert(1)<x> & $a^$ 猫", '"><iframe>'
+    fastmcl("train", *tiny, "--out", name, "--steps", 6, *SCORED, "--set", f"data.cache={cache}")
+    fastmcl("train", *tiny, "--out", "one", "--steps", 2, "--set", "model.heads=1")
+    fastmcl("train", "ring", "--out", "ring", "--steps", 3, "--device", "cpu", *SCORED)
+    fastmcl("report", name, "one", "ring", "--out", "page.html")
+    page = Page("page.html")
+    assert name in page.text and "<iframe>" in page.text and not page.tags & {"script", "iframe", "x", "link"}
+    assert all(source.startswith("data:image/png;base64,") for source in page.images.values())
+    expected = (
+        "generator loss",
+        "Fréchet distance (pixels)",
+        "modes covered",
+        "Each head's share",
+        "step 6",
+        "head 0 on top",
+    )
+    assert all(any(part in caption for caption in page.images) for part in expected)
+    assert "is not a run" in fastmcl("report", "absent", status=2).err
