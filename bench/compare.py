@@ -44,6 +44,7 @@ def scores_of_run(preset: str, settings: dict[str, Any], folder: Path, judge: Ju
         score, verdict = training_scorer(config, real, device), None if judge is None else judge(real, device)
         return lambda trained: score(trained) | ({} if verdict is None else verdict(trained))
 
+    torch.compiler.reset()  # Each run would otherwise count as a recompile of the last.
     outcome = Session(Request(preset, settings, resume=folder), Ranks(), Observer(), make_scorer).run()
     if outcome.stopped_by:
         terminal.say(f"stopped at step {outcome.step}; the same command continues")

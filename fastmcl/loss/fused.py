@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from fastmcl.loss.config import DISCRIMINATOR_TERMS, GENERATOR_TERMS, LossConfig
 from fastmcl.loss.reference import Terms
@@ -145,6 +146,15 @@ def _gradient_shapes(
     return features + [x.new_empty(x.shape) for x, want in zip((weight, bias), wanted[2:], strict=True) if want]
 
 
+# Dynamo may skip a caller and still try to trace what it calls. This form does not import it until it is used.
+_untraced_forward, _untraced_backward = torch._disable_dynamo(run_forward), torch._disable_dynamo(run_backward)
+
+
+def _is_plain_eager(tensor: Tensor) -> bool:
+    """Whether nothing traces or intercepts this call, so that it may skip the dispatcher."""
+    return not torch.compiler.is_compiling() and type(tensor) is Tensor and not is_in_torch_dispatch_mode()
+
+
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     _, terms, _, counts, *saved = output
     # The scales and the target are already folded into `saved`, so the caller may overwrite them before backward.
@@ -166,11 +176,24 @@ def _backward(
     wanted = list(ctx.needs_input_grad[:4])
     if loss_grad is None:
         loss_grad = slopes.new_zeros(())
-    gradients = iter(loss_backward_op(*inputs, wanted, loss_grad, share_grad, slopes, log_choice, balance, ctx.tau))
+    backward = _untraced_backward if _is_plain_eager(loss_grad) else loss_backward_op
+    gradients = iter(backward(*inputs, wanted, loss_grad, share_grad, slopes, log_choice, balance, ctx.tau))
     return *(next(gradients) if want else None for want in wanted), *[None] * (ctx.arguments - 4)
 
 
 loss_op.register_autograd(_backward, setup_context=_save_for_backward)
+
+
+class _EagerLoss(torch.autograd.Function):
+    """`loss_op` without the dispatcher, whose Python costs about as much as all the rest of a small call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = _untraced_forward(*inputs)
+        _save_for_backward(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)
 
 
 def fused_loss(
@@ -196,7 +219,8 @@ def fused_loss(
     balance_tensor, balance_float = (balance_scale, 1.0) if isinstance(balance_scale, Tensor) else (None, balance_scale)
     lcnn_tensor, lcnn_float = (lcnn_scale, 1.0) if isinstance(lcnn_scale, Tensor) else (None, lcnn_scale)
     lcnn = [config.lcnn_real * lcnn_float, config.lcnn_fake * lcnn_float]
-    loss, values, log_share, counts, *_ = loss_op(
+    forward = _EagerLoss.apply if _is_plain_eager(_either(ranked, plain)) else loss_op
+    loss, values, log_share, counts, *_ = forward(
         ranked, plain, weight, bias, labels, target, balance_tensor, lcnn_tensor,
         config.kind, generator, config.experts, config.reduction == "mean", config.tau,
         [config.alpha, beta * balance_float, config.gamma, *lcnn],

@@ -52,6 +52,7 @@ class Recorder:
         write_atomically(folder.path / "real.png", sheet(self._real))
         self._began = time.perf_counter() - next((r["seconds"] for r in reversed(folder.metrics())), 0.0)
         self._best = self._saved_best()
+        self._trained: TrainedRun | None = None
         self._board = None
         if self._config.train.tensorboard:
             self._board = require_tensorboard()(folder.path / "tensorboard", purge_step=blank.step + 1)
@@ -81,14 +82,21 @@ class Recorder:
         checkpoint = dataclasses.replace(self._blank, step=step, tensors=self._snapshot())
         if name := checkpoint.non_finite():
             raise Diverged(f"{name} is not finite at step {step}")
-        if sample or score:
-            trained = TrainedRun(checkpoint, self._device)
-            if sample:
-                self._save_sheet(trained)
-            if score and self._scorer is not None:
-                self._observer.busy("scoring")
-                record["scores"] = self._scorer(trained)
-                self._keep_if_best(dataclasses.replace(checkpoint, scores=record["scores"]))
+        try:
+            if sample or score:
+                self._trained = self._trained or TrainedRun(checkpoint, self._device)
+                self._trained.load(checkpoint)
+                if sample:
+                    self._save_sheet(self._trained)
+                if score and self._scorer is not None:
+                    self._observer.busy("scoring")
+                    record["scores"] = self._scorer(self._trained)
+                    self._keep_if_best(dataclasses.replace(checkpoint, scores=record["scores"]))
+        except Exception:
+            self._finish_writing(wait=True)
+            self._folder.log(record)
+            self._folder.save(checkpoint)  # The training itself is sound, so none of it is lost.
+            raise
         self._log(record)
         if save:  # Hashing and writing overlap the next steps.
             self._writing = self._writer.submit(self._folder.save, checkpoint)

@@ -43,12 +43,11 @@ def picker(pool: np.ndarray | None, repeat: int = 1, seed: int | None = None) ->
 
 class TrainedRun:
     def __init__(self, checkpoint: Checkpoint, device: str | torch.device = "cpu") -> None:
-        self.config, self.step, self.shapes = checkpoint.config, checkpoint.step, checkpoint.shapes
-        self.device = torch.device(device)
+        self.config, self.shapes, self.device = checkpoint.config, checkpoint.shapes, torch.device(device)
         self._networks = build_networks(self.config, self.shapes)
-        for name, network in self._networks.items():
-            network.load_state_dict(checkpoint.weights(f"average.{name}.") or checkpoint.weights(f"network.{name}."))
+        for network in self._networks.values():
             network.to(self.device).eval().requires_grad_(False)
+        self.load(checkpoint)
         self.generator: Any = self._networks["generator"]
         self.heads = None if self.config.recipe == "gman" else self.config.model.heads
         self.batch = max(8, min(256, 2**20 // math.prod(self.shapes.sample[1:])))
@@ -58,6 +57,12 @@ class TrainedRun:
         path: str | PathLike[str], device: str | torch.device = "cpu", warn: Callable[[str], None] = warnings.warn
     ) -> "TrainedRun":
         return TrainedRun(open_checkpoint(Path(path), warn), device)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Take the weights of another step of the same run."""
+        self.step = checkpoint.step
+        for name, network in self._networks.items():
+            network.load_state_dict(checkpoint.weights(f"average.{name}.") or checkpoint.weights(f"network.{name}."))
 
     def steer(self, truncation: float | None = None, reverse: bool = False) -> None:
         if truncation is not None:

@@ -175,3 +175,12 @@ def test_the_report_compares_runs_and_keeps_names_as_text(fastmcl, tiny):
     )
     assert all(any(part in caption for caption in page.images) for part in expected)
     assert "is not a run" in fastmcl("report", "absent", status=2).err
+
+
+def test_a_failure_in_scoring_loses_no_training(fastmcl, tiny, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(Scorer, "score_run", full)
+    assert "no room" in fastmcl("train", *tiny, "--out", "run", *SCORED, status=2).err
+    assert Checkpoint.load(last_checkpoint(Path("run"))).step == 3

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .venv-oldest
+
+.PHONY: run test lint test-oldest
+
+run: .venv/.run
+	$(BIN)/fastmcl train ring
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The op and the engine under the oldest supported torch and triton.
+test-oldest: $(OLDEST)/.test
+	$(OLDEST)/bin/pytest -n auto --maxprocesses 4 tests/op tests/training
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[download]'
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(OLDEST)/.test: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet torch==2.11.0 triton==3.6.0 --editable '.[test]'
+	touch $@

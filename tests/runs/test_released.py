@@ -1,0 +1,32 @@
+"""Checkpoints that released versions wrote. Add to them when the format changes, and never rewrite one.
+
+Each one's `scores` hold the first values that its generator gave, when it was written, for `probe`'s inputs.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastmcl.training.checkpoint import Checkpoint
+from fastmcl.training.trained import TrainedRun
+from helpers.engines import assert_same_tensors, losses, tiny_engine
+
+RELEASED = Path(__file__).parent / "released"
+NAMES = ["ring", "mnist-gman", "cifar10-sngan", "photos", "mnist-conditional", "translation", "text-to-image"]
+
+
+def probe(trained):
+    inputs = (torch.arange(x.numel()).view(x.shape) for x in trained.example_inputs())
+    floats = (x.sin() if x.ndim > 1 else x for x in inputs)
+    return trained.generator(*floats).flatten()[::7][:16].tolist()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_opens_whole_gives_the_same_samples_and_trains_on(name):
+    checkpoint = Checkpoint.load(RELEASED / f"format-1-{name}.safetensors")
+    assert probe(TrainedRun(checkpoint)) == pytest.approx(checkpoint.scores["probe"], rel=1e-3, abs=1e-6)
+    with tiny_engine(checkpoint.config.flat(), name) as engine:
+        engine.restore(checkpoint.tensors, checkpoint.step)
+        assert_same_tensors(engine.state.snapshot(), checkpoint.tensors)
+        assert losses(engine, 1).isfinite().all()
