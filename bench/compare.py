@@ -19,14 +19,12 @@ from judges import JUDGES, VERDICT_NAMES, Judge
 
 from fastmcl.bench.machine import describe_machine, machine_line
 from fastmcl.cli import terminal
-from fastmcl.config import Config
 from fastmcl.config_files import flatten, toml_value
-from fastmcl.data.load import Samples
 from fastmcl.errors import STOPPED_STATUS, FastmclError
 from fastmcl.evaluation.names import score_names
 from fastmcl.evaluation.scorer import training_scorer
 from fastmcl.files import write_atomically
-from fastmcl.training.observer import Observer, Scorer
+from fastmcl.training.observer import Observer
 from fastmcl.training.plan import Request
 from fastmcl.training.ranks import Ranks
 from fastmcl.training.run_folder import RunFolder
@@ -39,13 +37,8 @@ Scores = dict[str, Any]
 
 def scores_of_run(preset: str, settings: dict[str, Any], folder: Path, judge: Judge | None) -> list[Scores]:
     """Train what is left of one run, and return its scores in step order."""
-
-    def make_scorer(config: Config, real: Samples, device: torch.device) -> Scorer:
-        score, verdict = training_scorer(config, real, device), None if judge is None else judge(real, device)
-        return lambda trained: score(trained) | ({} if verdict is None else verdict(trained))
-
     torch.compiler.reset()  # Each run would otherwise count as a recompile of the last.
-    outcome = Session(Request(preset, settings, resume=folder), Ranks(), Observer(), make_scorer).run()
+    outcome = Session(Request(preset, settings, resume=folder), Ranks(), Observer(), training_scorer).run()
     if outcome.stopped_by:
         terminal.say(f"stopped at step {outcome.step}; the same command continues")
         sys.exit(STOPPED_STATUS)

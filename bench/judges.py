@@ -12,15 +12,15 @@ from torch import nn
 
 from fastmcl.data.load import Samples
 from fastmcl.evaluation.features import load_features
-from fastmcl.training.observer import Scorer
 from fastmcl.training.trained import TrainedRun, picker
 
-Judge = Callable[[Samples, torch.device], Scorer]
+Judge = Callable[[TrainedRun, Samples], dict[str, float]]
 Classifier = Callable[[np.ndarray], np.ndarray]
 VERDICT_NAMES = {
     "digit": "digit matches",
     "colour": "colour matches",
     "in_target": "in the target domain",
+    "in_source": "the same, in reverse",
     "layout": "layout, own input",
     "layout_by_chance": "layout, another input",
     "judge": "judge's held-out accuracy",
@@ -52,24 +52,20 @@ def _digit_classifier(images: np.ndarray, labels: np.ndarray) -> tuple[Classifie
     return classify, float((classify(held_out) == held_out_labels).mean())
 
 
-def digits(real: Samples, device: torch.device) -> Scorer:
+def digits(trained: TrainedRun, real: Samples) -> dict[str, float]:
     """For class-conditional MNIST, and for the set that coloured_digits.py makes, where it also judges the colour."""
     labels, conditions = real.read_labels(), real.conditions
     assert labels is not None and conditions is not None
     classify, accuracy = _digit_classifier(np.asarray(real.array), labels)
     asked = np.random.default_rng(0).choice(len(labels), JUDGED, replace=False)
-
-    def verdict(trained: TrainedRun) -> dict[str, float]:
-        made = np.concatenate([*trained.generate(JUDGED, 0, picker(conditions[asked]))])
-        scores = {"digit": float((classify(made) == labels[asked]).mean()), "judge": accuracy}
-        if trained.config.recipe == "text":
-            palette = np.array(list(COLOURS.values()))
-            nearest = (made.sum(axis=(1, 2)) @ palette.T / np.linalg.norm(palette, axis=1)).argmax(axis=1)
-            wanted = [list(COLOURS).index(Path(real.names[index]).name.split("-")[0]) for index in asked]
-            scores["colour"] = float((nearest == wanted).mean())
-        return scores
-
-    return verdict
+    made = np.concatenate([*trained.generate(JUDGED, 0, picker(conditions[asked]))])
+    scores = {"digit": float((classify(made) == labels[asked]).mean()), "judge": accuracy}
+    if trained.config.recipe == "text":
+        palette = np.array(list(COLOURS.values()))
+        nearest = (made.sum(axis=(1, 2)) @ palette.T / np.linalg.norm(palette, axis=1)).argmax(axis=1)
+        wanted = [list(COLOURS).index(Path(real.names[index]).name.split("-")[0]) for index in asked]
+        scores["colour"] = float((nearest == wanted).mean())
+    return scores
 
 
 def _layout_correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -82,26 +78,25 @@ def _layout_correlation(first: np.ndarray, second: np.ndarray) -> float:
     return float((edges(first) * edges(second)).mean())
 
 
-def domains(real: Samples, device: torch.device) -> Scorer:
+def domains(trained: TrainedRun, real: Samples) -> dict[str, float]:
     """Logistic regression on ResNet-18 features, with the two domains weighted equally."""
-    inputs = np.asarray(real.conditions)
-    features = load_features("timm/resnet18.a1_in1k@64", device)
-    rows = np.concatenate([features(images)[0] for images in (inputs, real.array)])
-    train, held_out, is_target, held_out_is_target = train_test_split(
-        rows, np.arange(len(rows)) >= len(inputs), random_state=0
-    )
-    model = LogisticRegression(C=0.1, class_weight="balanced", max_iter=1000).fit(train, is_target)
-
-    def verdict(trained: TrainedRun) -> dict[str, float]:
-        made = np.concatenate([*trained.generate(len(inputs), 0, picker(inputs))])
-        return {
-            "in_target": float(model.predict(features(made)[0]).mean()),
-            "layout": _layout_correlation(made, inputs),
-            "layout_by_chance": _layout_correlation(made, np.roll(inputs, len(inputs) // 2, axis=0)),
-            "judge": float(model.score(held_out, held_out_is_target)),
-        }
-
-    return verdict
+    sources, targets = np.asarray(real.conditions), np.asarray(real.array)
+    features = load_features("timm/resnet18.a1_in1k@64", trained.device)
+    rows = np.concatenate([features(images)[0] for images in (sources, targets)])
+    in_target = np.arange(len(rows)) >= len(sources)
+    train, held_out, train_in_target, held_out_in_target = train_test_split(rows, in_target, random_state=0)
+    model = LogisticRegression(C=0.1, class_weight="balanced", max_iter=1000).fit(train, train_in_target)
+    there = np.concatenate([*trained.generate(len(sources), 0, picker(sources))])
+    trained.steer(reverse=True)
+    back = np.concatenate([*trained.generate(len(targets), 0, picker(targets))])
+    made, inputs = np.concatenate([there, back]), np.concatenate([sources, targets])
+    return {
+        "in_target": float(model.predict(features(there)[0]).mean()),
+        "in_source": float(1 - model.predict(features(back)[0]).mean()),
+        "layout": _layout_correlation(made, inputs),
+        "layout_by_chance": _layout_correlation(made, np.roll(inputs, len(sources) // 2, axis=0)),
+        "judge": float(model.score(held_out, held_out_in_target)),
+    }
 
 
 JUDGES: dict[str, Judge] = {"digits": digits, "domains": domains}

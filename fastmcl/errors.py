@@ -18,4 +18,5 @@ class UserError(FastmclError):
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:
-    return get_close_matches(name, list(choices), n=1, cutoff=0)[0]
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    return by_lower_case[get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0)[0]]

@@ -1,5 +1,6 @@
 """The `fastmcl` program."""
 
+import io
 import sys
 
 import torch
@@ -25,6 +26,8 @@ app.command()(train.presets)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A cluster's locale may not be UTF-8.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fastmcl")
     except FastmclError as error:

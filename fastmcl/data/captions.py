@@ -30,8 +30,11 @@ def _text(container: Folder | Zip, name: str) -> io.StringIO:
 def _records(text: io.StringIO, is_csv: bool) -> Iterator[tuple[int, Any]]:
     """Each line's number and content."""
     if is_csv:
-        reader = csv.DictReader(text, skipinitialspace=True, strict=True)
+        header = text.getvalue().partition("\n")[0]
+        reader = csv.DictReader(text, delimiter=max(",;\t", key=header.count), skipinitialspace=True, strict=True)
         reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or []]
+        if not {"file_name", "text"} <= set(reader.fieldnames):
+            raise ValueError(f"its first line must name the columns file_name and text; it is {header[:80]!r}")
         yield from ((reader.line_num, row) for row in reader if any(row.values()))
         return
     for number, line in enumerate(text, start=1):
@@ -47,7 +50,9 @@ def _listed(container: Folder | Zip, name: str) -> Iterator[tuple[str, str]]:
             if not isinstance(record, dict) or not isinstance(record.get("file_name"), str) or "text" not in record:
                 raise ValueError(f"line {number} needs the fields file_name and text")
             if any(record.get(None, [])):
-                raise ValueError(f"line {number} has more fields than the header; quote a text that holds a comma")
+                raise ValueError(
+                    f"line {number} has more fields than the header; quote a text that holds the separator"
+                )
             texts = record["text"] if isinstance(record["text"], list) else [record["text"] or ""]
             if not all(isinstance(text, str) for text in texts):
                 raise ValueError(f"the text on line {number} is not a string or a list of strings")

@@ -147,7 +147,8 @@ def _gradient_shapes(
 
 
 # Dynamo may skip a caller and still try to trace what it calls. This form does not import it until it is used.
-_untraced_forward, _untraced_backward = torch._disable_dynamo(run_forward), torch._disable_dynamo(run_backward)
+_untraced_forward: Any = torch._disable_dynamo(run_forward)
+_untraced_backward: Any = torch._disable_dynamo(run_backward)
 
 
 def _is_plain_eager(tensor: Tensor) -> bool:

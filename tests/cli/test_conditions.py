@@ -88,11 +88,12 @@ def captioned(files):
         {"a.txt": "one, two\ngröße\n", "sub/é.txt": 'say "hi"'},
         {"a.TXT": "\ufeffone,  two \r\n\r\ngro\u0308ße\r\n", "sub/e\u0301.txt": 'say "hi"\r', "[b]bare.txt": " \n"},
         {"metadata.csv": CSV},
+        {"metadata.csv": 'text;file_name\none, two;a.png\ngröße;a.png\nsay "hi";sub/é.png'},
         {"metadata.csv": "\ufeff" + CSV.replace("\n", "\r\n").replace("sub/", ".\\sub\\") + ",\r\n[b]bare.png,\r\n"},
         {"metadata.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n")},
         {"a.txt": "one, two\ngröße", "sub/metadata.jsonl": json.dumps({"file_name": "é.png", "text": 'say "hi"'})},
     ],
-    ids=["txt", "txt from Windows and macOS", "csv", "csv from Excel", "jsonl", "mixed"],
+    ids=["txt", "txt from Windows and macOS", "csv", "semicolons", "csv from Excel", "jsonl", "mixed"],
 )
 def test_captions_in_every_form(files, hashed_words):
     samples = captioned(files)
@@ -106,7 +107,8 @@ def test_captions_in_every_form(files, hashed_words):
     [
         ({}, "no image in set has a caption"),
         ({"a.txt": "größe".encode("latin-1")}, "a.txt is not UTF-8"),
-        ({"metadata.csv": "file_name;text\na.png;b\n"}, "line 2 needs the fields file_name and text"),
+        ({"metadata.csv": "image,caption\na.png,b\n"}, "name the columns file_name and text; it is 'image,caption'"),
+        ({"metadata.jsonl": '{"file_name": "a.png"}'}, "line 1 needs the fields file_name and text"),
         ({"metadata.csv": "file_name,text\na.png,one, two\n"}, "line 2 has more fields than the header"),
         ({"metadata.jsonl": JSONL + "{\n"}, "line 3 is not JSON"),
         ({"metadata.jsonl": '{"file_name": "a.png", "text": 7}'}, "line 1 is not a string"),

@@ -12,6 +12,7 @@ MINE = 'base = "ring"\n\n# Größer\n[model]\nheads = 5\n'
     ("arguments", "message"),
     [
         (["rnig"], "no preset is called 'rnig'; the nearest is 'ring'"),
+        (["MNIST"], "the nearest is 'mnist'"),
         (["absent.toml"], "cannot read absent.toml: No such file"),
         (["ring", "--set", "model.haeds=3"], "there is no setting 'model.haeds'; the nearest is 'model.heads'"),
         (["ring", "--set", "train.lr=3"], "the nearest is 'optimizer.lr'"),

@@ -14,7 +14,7 @@ from fastmcl.data import ring
 from fastmcl.training.checkpoint import Checkpoint
 from fastmcl.training.engine import Engine
 from fastmcl.training.run_folder import RunFolder
-from helpers.commands import FASTMCL, last_checkpoint, settings
+from helpers.commands import FASTMCL, finish, last_checkpoint, settings, start
 
 
 def test_a_run_says_what_is_on_and_fills_its_folder(fastmcl, tiny):
@@ -90,6 +90,11 @@ def test_a_terminal_gets_the_live_display(tiny):
     assert process.wait() == 0
     assert all(part in shown.decode() for part in ("━", "images/s", " left", "heads", "finished at step 150"))
     assert b" | " not in shown
+
+
+def test_an_ascii_locale_does_not_stop_a_run(tiny):
+    process = start(*FASTMCL, "train", *tiny, "--steps", 1, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "finished at step 1" in finish(process).out
 
 
 def test_profiling_shows_the_phases_and_does_not_change_the_run(fastmcl, tiny):

@@ -19,7 +19,8 @@ TORCHRUN += ["--local-addr=127.0.0.1"]
 TINY = {"data.size": 16, "model.width": 4, "model.latent": 8, "train.batch": 8, "train.latent_batch": 12}
 
 _AT_32 = TINY | {"data.size": 32, "model.depth": 1, "train.batch": 4, "train.latent_batch": 4}
-SMALL_MODELS = {"stylegan2": _AT_32, "drit": _AT_32 | {"model.width": 2}, "stackgan": _AT_32 | {"model.width": 2}}
+_CONDITIONAL = _AT_32 | {"model.width": 2, "penalty.mode_seeking": 1.0}
+SMALL_MODELS = {"stylegan2": _AT_32, "drit": _CONDITIONAL, "stackgan": _CONDITIONAL}
 
 
 def small_settings(preset):
