@@ -24,11 +24,13 @@ from fastmcl.errors import STOPPED_STATUS, FastmclError
 from fastmcl.evaluation.names import score_names
 from fastmcl.evaluation.scorer import training_scorer
 from fastmcl.files import write_atomically
+from fastmcl.training.assemble import load_samples
 from fastmcl.training.observer import Observer
 from fastmcl.training.plan import Request
 from fastmcl.training.ranks import Ranks
 from fastmcl.training.run_folder import RunFolder
 from fastmcl.training.session import Session
+from fastmcl.training.trained import TrainedRun
 from fastmcl.training.tuning import choose_device
 
 BENCH = Path(__file__).parent
@@ -42,9 +44,11 @@ def scores_of_run(preset: str, settings: dict[str, Any], folder: Path, judge: Ju
     if outcome.stopped_by:
         terminal.say(f"stopped at step {outcome.step}; the same command continues")
         sys.exit(STOPPED_STATUS)
-    return [
-        {"step": record["step"], **record["scores"]} for record in RunFolder(folder).metrics() if "scores" in record
-    ]
+    scores = [{"step": line["step"], **line["scores"]} for line in RunFolder(folder).metrics() if "scores" in line]
+    if judge is not None:
+        trained = TrainedRun.open(folder)
+        scores[-1] |= judge(trained, load_samples(trained.config))
+    return scores
 
 
 def _cell(values: list[float]) -> str:

@@ -175,7 +175,7 @@ def test_mode_seeking_follows_its_formula_on_pairs_with_one_condition():
         (["mnist", "--set", "penalty.mode_seeking=1"], "needs a conditional run"),
         (["mnist", "--set", "penalty.path_length=2"], "penalty.path_length needs model.kind"),
         (["ring", "--set", "augment.probability=0.5"], "augmentation needs model.kind"),
-        (["mnist-conditional", "--set", "train.latent_batch=7"], "must be even; got 7"),
+        (["mnist-conditional", *settings({"train.latent_batch": 7, "penalty.mode_seeking": 1})], "must be even; got 7"),
         (["text-to-image", "--set", "train.latent_batch=8"], "train.latent_batch must be train.batch"),
         (["mnist-conditional", "--data", "bare.npy"], "model.conditional needs labels"),
         (["text-to-image", "--data", "bare.npy"], "captions need a folder or zip"),

@@ -19,12 +19,12 @@ TORCHRUN += ["--local-addr=127.0.0.1"]
 TINY = {"data.size": 16, "model.width": 4, "model.latent": 8, "train.batch": 8, "train.latent_batch": 12}
 
 _AT_32 = TINY | {"data.size": 32, "model.depth": 1, "train.batch": 4, "train.latent_batch": 4}
-_CONDITIONAL = _AT_32 | {"model.width": 2, "penalty.mode_seeking": 1.0}
-SMALL_MODELS = {"stylegan2": _AT_32, "drit": _CONDITIONAL, "stackgan": _CONDITIONAL}
+SMALL_MODELS = {"stylegan2": _AT_32, "drit": _AT_32 | {"model.width": 2}, "stackgan": _AT_32 | {"model.width": 2}}
 
 
 def small_settings(preset):
-    return SMALL_MODELS.get(load_config(preset).model.kind, TINY)
+    config = load_config(preset)
+    return SMALL_MODELS.get(config.model.kind, TINY) | ({"penalty.mode_seeking": 1.0} if config.is_conditional else {})
 
 
 class Result(NamedTuple):
