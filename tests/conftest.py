@@ -1,5 +1,8 @@
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Before numpy loads its BLAS, whose idle threads spin on the other workers.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +10,6 @@ import torch
 # Triton reads this when it is imported. With a card the kernels run on it, and the interpreter's tests are skipped.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 pytest.register_assert_rewrite("helpers")
 

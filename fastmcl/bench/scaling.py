@@ -1,7 +1,6 @@
 """`fastmcl bench scaling`: throughput by rank count. Run as a module, it is one of the ranks."""
 
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,10 +14,9 @@ from fastmcl.bench.random_data import random_samples
 from fastmcl.bench.timing import Measurement, summarise, timed
 from fastmcl.config import Config
 from fastmcl.config_files import build_config
-from fastmcl.data.decode import usable_cores
 from fastmcl.errors import FastmclError
 from fastmcl.training.assemble import build_context, build_engine, check_batches
-from fastmcl.training.ranks import Ranks
+from fastmcl.training.ranks import Ranks, threads_per_rank
 from fastmcl.training.tuning import Tuning, choose_device
 
 MODES = ("fixed global batch", "fixed batch per rank")
@@ -43,12 +41,12 @@ def _measure_as_a_rank(config: Config, seconds: float, out: Path) -> None:
             out.write_text(json.dumps({"ms": 1000 * elapsed / steps, "gradient_bytes": gradient_bytes}))
 
 
-def _measure(config: Config, ranks: int, seconds: float) -> Measurement:
+def _measure(config: Config, ranks: int, threads: int, seconds: float) -> Measurement:
     from fastmcl.training.launch import launch  # torchrun takes a while to import.
 
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "result.json")
-        if launch(ranks, ["-m", __name__, json.dumps(config.flat()), str(seconds), str(out)]):
+        if launch(ranks, ["-m", __name__, json.dumps(config.flat()), str(seconds), str(out)], threads):
             raise FastmclError("the measurement was stopped")
         return json.loads(out.read_bytes())
 
@@ -66,13 +64,13 @@ def bench_scaling(
         check_batches(config, count)
         choose_device(config.engine.device, count - 1)
     # Every rank gets the same threads at every count, or one rank on a CPU would already use all the cores.
-    threads = int(os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // max(counts)))))
+    threads = threads_per_rank(max(counts))
     factors = {(mode, count): 1 if mode == MODES[0] else count for mode in MODES for count in counts}
     measured: dict[tuple[int, int], list[Measurement]] = {(count, f): [] for (_, count), f in factors.items()}
     for number in range(1, rounds + 1):
         for (count, factor), found in measured.items():
             note(f"round {number} of {rounds}: batch {config.train.batch * factor} on {count} rank{'s' * (count > 1)}")
-            found.append(_measure(_with_batch_times(config, factor), count, seconds))
+            found.append(_measure(_with_batch_times(config, factor), count, threads, seconds))
         modes: dict[str, list[dict[str, Any]]] = {mode: [] for mode in MODES}
         for (mode, count), factor in factors.items():
             row: dict[str, Any] = {"ranks": count, "batch": config.train.batch * factor}

@@ -12,19 +12,18 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from fastmcl.data.decode import usable_cores
 from fastmcl.errors import STOPPED_STATUS, FastmclError, UserError
-from fastmcl.training.ranks import LAUNCHER_PID
+from fastmcl.training.ranks import LAUNCHER_PID, threads_per_rank
 
 
 def _ending(exit_code: int) -> str:
     return f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with status {exit_code}"
 
 
-def launch(ranks: int, arguments: list[str]) -> int:
+def launch(ranks: int, arguments: list[str], threads: int | None = None) -> int:
     """Run `python ARGUMENTS` as that many ranks, and return the job's exit status."""
-    os.environ[LAUNCHER_PID] = str(os.getpid())
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
+    environment = os.environ.copy()  # Restored below, or a later job would watch this launcher in place of its own.
+    os.environ.update({LAUNCHER_PID: str(os.getpid()), "OMP_NUM_THREADS": str(threads or threads_per_rank(ranks))})
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     logging.disable(logging.ERROR)  # The launcher logs every stop as a crash.
     try:
@@ -52,4 +51,6 @@ def launch(ranks: int, arguments: list[str]) -> int:
         raise FastmclError("; ".join(f"rank {rank} {_ending(code)}" for rank, code in codes.items())) from error
     finally:
         logging.disable(logging.NOTSET)
+        os.environ.clear()
+        os.environ.update(environment)
     return 0

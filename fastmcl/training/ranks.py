@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastmcl.data.decode import usable_cores
 from fastmcl.errors import FastmclError
 
 LAUNCHER_PID = "FASTMCL_LAUNCHER_PID"
@@ -26,6 +27,10 @@ HEARTBEAT_SECONDS = 0.25
 
 def launched_by_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
+
+
+def threads_per_rank(ranks: int) -> int:
+    return int(os.environ.get("OMP_NUM_THREADS") or max(1, usable_cores() // ranks))
 
 
 def _new_group(backend: str, timeout: timedelta) -> dist.ProcessGroup:
@@ -102,9 +107,8 @@ class Ranks:
         except KeyboardInterrupt:
             _abandon(f"rank {ranks.rank} was interrupted before its first step")
         except Exception:
-            time.sleep(
-                4 * HEARTBEAT_SECONDS
-            )  # If another rank's death caused this, the heartbeat says so more plainly.
+            # If another rank's death caused this, the heartbeat says so more plainly.
+            time.sleep(4 * HEARTBEAT_SECONDS)
             _abandon(f"rank {ranks.rank} failed:\n{traceback.format_exc()}")
         finally:
             heartbeat.leaving = True

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,9 @@ def test_loss(fastmcl):
 
 def test_scaling(fastmcl, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    environment = os.environ.copy()
     fastmcl("bench", "scaling", *SMALL, *QUICK, "--rounds", 1)
+    assert [key for key in os.environ.keys() - environment.keys() if key.startswith("FASTMCL")] == []
     strong, weak = results()["modes"].values()
     assert [(row["ranks"], row["batch"]) for row in strong + weak] == [(1, 4), (2, 4), (1, 4), (2, 8)]
     assert weak[1]["efficiency"] == pytest.approx(weak[0]["ms"] / weak[1]["ms"]) and weak[1]["gradient_bytes"] > 0
