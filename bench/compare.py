@@ -68,12 +68,16 @@ def table(results: dict[str, Any], shown: list[str]) -> str:
     names = score_names(method) | VERDICT_NAMES
     rows = [["variant", "checkpoint", *(names[key] for key in shown)], ["---"] * (2 + len(shown))]
     for label, variant in variants.items():
-        chosen = {"final": [run[-1] for run in variant["runs"]]}
-        if len(first_run) > 1:
-            chosen["best"] = [min(run, key=lambda scores: scores["distance"]) for run in variant["runs"]]
+        final = [run[-1] for run in variant["runs"]]
+        best = [min(run, key=lambda scores: scores["distance"]) for run in variant["runs"]]
+        chosen = (
+            {"final, best" if len(first_run) > 1 else "final": final}
+            if best == final
+            else {"final": final, "best": best}
+        )
         for which, by_seed in chosen.items():
             cells = (_cell([scores[key] for scores in by_seed if key in scores]) for key in shown)
-            rows.append([label if which == "final" else "", which, *cells])
+            rows.append(["" if which == "best" else label, which, *cells])
     settings = ", ".join(f"`{key}={toml_value(value)}`" for key, value in results["settings"].items())
     seeds = f"{results['seeds']} seed{'s' * (results['seeds'] > 1)}"
     return "".join(f"| {' | '.join(row)} |\n" for row in rows) + (
