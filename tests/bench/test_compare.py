@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -30,5 +31,6 @@ def test_a_comparison_stops_continues_and_rewrites_only_its_table():
     assert [[scores["step"] for scores in run] for run in runs] == [[50, 100]] * 2
     page = Path("page.md").read_text()
     assert page.startswith("before\n") and page.endswith("after\n") and "old" not in page
-    mean = sum(run[-1]["distance"] for run in runs) / 2
-    assert abs(float(page.split("| eight | final | ")[1].split(" ±")[0]) - mean) < 0.01 and "| best |" in page
+    for which, choose in (("final", lambda distances: distances[-1]), ("best", min)):
+        mean = sum(choose([scores["distance"] for scores in run]) for run in runs) / 2
+        assert abs(float(re.search(rf"\| eight \|.*?{which}[a-z, ]* \| ([\d.]+)", page, re.DOTALL)[1]) - mean) < 0.01
