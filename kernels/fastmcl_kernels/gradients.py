@@ -221,7 +221,7 @@ def launch_gradients(
     if not (wanted[2] or wanted[3]):
         ranked, plain = (ranked if wanted[0] else Rows.of(None)), (plain if wanted[1] else Rows.of(None))
 
-    # Tiles shrink as M grows, to keep the accumulators in registers: bench/kernel_resources.py shows no spill.
+    # Tiles shrink as M grows, to keep the accumulators in registers: bench/kernel_resources.py shows the spills.
     block_m = max(16, power_of_two(heads))
     block_n = max(16, (512 if dtype == torch.float32 else 1024) // block_m)
     width = 1 if weight is None else weight.shape[1]
