@@ -24,7 +24,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	PYTHONPATH=kernels $(BIN)/lint-imports --no-cache
 
-# docs/settings.md, from the docstrings in fastmcl/config.py.
+# docs/settings.md, from the docstrings in fastmcl/config/.
 settings: .venv/.run
 	$(BIN)/python docs/make_settings.py
 

@@ -11,7 +11,7 @@ from fastmcl.config import Config
 from fastmcl.config_files import toml_value
 
 INTRODUCTION = """\
-<!-- Written by `make settings` from fastmcl/config.py. Change that file, not this one. -->
+<!-- Written by `make settings` from fastmcl/config/. Change the docstrings there, not this file. -->
 # Settings
 
 Set these in [a TOML file](training.md#your-own-config), with `--set key=value`, or [from Python](api.md#train).

@@ -11,7 +11,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fastmcl.config import READING_KEYS, Config, flatten
+from fastmcl.config import Config, flatten
+from fastmcl.config.data import READING_KEYS
 from fastmcl.errors import UserError, nearest
 from fastmcl.files import explaining
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastmcl.config import DataSettings
+from fastmcl.config.data import DataSettings
 from fastmcl.data import named_arrays
 from fastmcl.data.account import Account, some
 from fastmcl.data.array_files import read_array, read_labels, reading_arrays

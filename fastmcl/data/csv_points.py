@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastmcl.config import DataSettings
+from fastmcl.config.data import DataSettings
 from fastmcl.data.account import Account, some
 from fastmcl.data.cache import file_version
 from fastmcl.data.keys import LABEL_KEYS, choose_key, named_key

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastmcl.config import DataSettings
+from fastmcl.config.data import DataSettings
 from fastmcl.data.account import MAX_NAMED, Account, tally
 from fastmcl.data.picture_formats import UnreadablePicture
 from fastmcl.data.pictures import Decoded, decode_picture

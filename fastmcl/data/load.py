@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastmcl.config import DataSettings
+from fastmcl.config.data import DataSettings
 from fastmcl.data.account import Account
 from fastmcl.data.array_files import read_array
 from fastmcl.data.arrays import release_pages

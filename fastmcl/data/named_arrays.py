@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastmcl.config import DataSettings
+from fastmcl.config.data import DataSettings
 from fastmcl.data.account import Account, some
 from fastmcl.data.array_files import reading_arrays
 from fastmcl.data.arrays import Sliceable

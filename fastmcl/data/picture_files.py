@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fastmcl.config import DataSettings
+from fastmcl.config.data import DataSettings
 from fastmcl.data.account import Account
 from fastmcl.data.captions import read_captions
 from fastmcl.data.containers import Container, Entry

@@ -7,7 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from fastmcl.config import Config, DataSettings
+from fastmcl.config import Config
+from fastmcl.config.data import DataSettings
 from fastmcl.data.decode import Progress
 from fastmcl.data.digests import array_digest
 from fastmcl.data.download import downloaded

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastmcl.config import DataSettings
+from fastmcl.config.data import DataSettings
 from fastmcl.data.account import Account, counted, some, tally
 from fastmcl.data.annotations import webdataset_key
 from fastmcl.data.array_files import labels_file

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastmcl.config import DataSettings, EvalSettings
+from fastmcl.config import EvalSettings
+from fastmcl.config.data import DataSettings
 from fastmcl.config_files import build_config
 from fastmcl.data.decode import Progress
 from fastmcl.data.load import Samples, cache_folder, load_images, load_points

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastmcl.config import DataSettings
+from fastmcl.config.data import DataSettings
 from fastmcl.data.decode import Progress
 from fastmcl.data.load import cache_folder, load_images
 from fastmcl.data.sentences import embed

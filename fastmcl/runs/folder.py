@@ -11,7 +11,8 @@ from typing import Any
 
 from filelock import Timeout
 
-from fastmcl.config import READING_KEYS, Config
+from fastmcl.config import Config
+from fastmcl.config.data import READING_KEYS
 from fastmcl.config_files import EARLIER_DEFAULTS, build_config, read_settings, to_toml
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, locked, partial_name, unused_name, write_atomically

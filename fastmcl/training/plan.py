@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fastmcl import __version__
-from fastmcl.config import READING_KEYS, Config
+from fastmcl.config import Config
+from fastmcl.config.data import READING_KEYS
 from fastmcl.config_files import DEFAULTS, build_config, read_settings, read_users_settings, toml_value, without_derived
 from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import UserError
