@@ -1,6 +1,7 @@
 """Settings from presets, TOML files and `--set`, and back to TOML."""
 
 import json
+import math
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fastmcl.config import Config, flatten
-from fastmcl.config.data import READING_KEYS
+from fastmcl.config.data import READING_KEYS, height_and_width
 from fastmcl.errors import UserError, nearest
 from fastmcl.files import explaining
 
@@ -133,14 +134,14 @@ def build_config(settings: Mapping[str, Any], ranks: int = 1) -> Config:
     """Validate dotted settings, and work out those that are "auto" by the rules of Karras et al. (2020)."""
     stated = without_derived({key: _plain(value) for key, value in settings.items()})
     given = _validated({key: stated[key] for key in ("data.size", "train.batch") if key in stated})
-    size, batch = given.data.size, given.train.batch
+    pixels, batch = math.prod(height_and_width(given.data.size)), given.train.batch
     if settings.get("train.batch") == "auto":
-        batch = ranks * max(1, min(4096 // size, 32, 64 // ranks))
+        batch = ranks * max(1, min(4096 // math.isqrt(pixels), 32, 64 // ranks))
     half_life = 10_000 * batch / 32  # In images.
     derived = {
         "train.batch": batch,
         "train.latent_batch": batch,
-        "penalty.r1": float(f"{0.0002 * size**2 / batch:.4g}"),
+        "penalty.r1": float(f"{0.0002 * pixels / batch:.4g}"),
         "train.ema": round(0.5 ** (batch / half_life), 6),
     }
     return _validated({key: stated[key] if key in stated else derived[key] for key in settings})

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastmcl.config import Config
+from fastmcl.config.data import height_and_width
 from fastmcl.data.load import Samples
 from fastmcl.tasks.task import task_for
 
@@ -20,7 +21,7 @@ class RandomReader:
         return Samples(self._rng.standard_normal((COUNT, 2), np.float32), lambda: self._labels)
 
     def images(self, labels_for: str) -> Samples:
-        shape = COUNT, self._data.size, self._data.size, self._data.channels
+        shape = COUNT, *height_and_width(self._data.size), self._data.channels
         return Samples(self._rng.integers(256, size=shape, dtype=np.uint8), lambda: self._labels)
 
     def captioned_images(self) -> Samples:

@@ -1,13 +1,16 @@
 """The settings that say where the set is, and how it is read."""
 
+from numbers import Integral
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, field_validator
 
-from fastmcl.config.values import Count, Probability, Section
+from fastmcl.config.values import Probability, Section
 
 Dataset = Literal["", "ring", "mnist", "fashion-mnist", "cifar10", "svhn"]
 Format = Literal["auto", "pictures", "npy-pictures", "arrays", "parquet", "tar", "zip", "csv"]
+Fit = Literal["crop", "pad", "stretch"]
+Resample = Literal["lanczos", "nearest"]
 
 READING_KEYS = (
     "data.format", "data.split", "data.key", "data.label_key", "data.caption_key", "data.range", "data.max_skipped",
@@ -24,6 +27,27 @@ def _black_and_white(value: Any) -> Any:
     return tuple(value)
 
 
+def _side_or_sides(value: Any) -> Any:
+    """A square is always one number, so that it has one spelling in configs and cache keys."""
+    sides = list(value) if isinstance(value, list | tuple) else [value, value]
+    if len(sides) != 2 or not all(isinstance(side, Integral) and not isinstance(side, bool) for side in sides):
+        raise ValueError("a whole number of pixels, or [height, width] such as [40, 56]")
+    height, width = map(int, sides)
+    if not (0 < height < 2**31 and 0 < width < 2**31):
+        raise ValueError("from 1 to 2147483647 pixels a side")
+    return height if height == width else (height, width)
+
+
+def height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def size_text(height: int, width: int) -> str:
+    """As `data.size` is written."""
+    return str(height) if height == width else f"[{height}, {width}]"
+
+
+Size = Annotated[int | tuple[int, int], BeforeValidator(_side_or_sides)]
 PixelRange = Annotated[tuple[float, float] | Literal["auto"], BeforeValidator(_black_and_white)]
 
 
@@ -34,11 +58,16 @@ class DataSettings(Section):
     """`--target`: for translation, the second domain's pictures."""
     dataset: Dataset = ""
     """What to make or download when there is no path."""
-    size: Count = 32
-    """Side of the training images, in pixels. The built-in convolutional models need a power of two: 16 to 256 for
-    DCGAN."""
-    channels: Annotated[int, Field(ge=1, le=3)] = 3
-    """1 for grey, 3 for colour."""
+    size: Size = 32
+    """Of the training images, in pixels: a square's side, or `[height, width]`. Each model takes [certain
+    sizes](data.md#size-and-shape)."""
+    channels: int = 3
+    """1 for grey, 3 for colour, 4 for colour with [transparency](data.md#transparency)."""
+    fit: Fit = "crop"
+    """How a picture of other proportions takes that shape: `crop` keeps its middle, `pad` adds bars, `stretch`
+    distorts it."""
+    resample: Resample = "lanczos"
+    """The filter that resizes pictures. `nearest` keeps pixel art sharp."""
     cache: str = ""
     """Folder for decoded and downloaded sets; by default `$FASTMCL_CACHE`, or else `~/.cache/fastmcl`."""
     placement: Literal["auto", "device", "stream"] = "auto"
@@ -62,7 +91,12 @@ class DataSettings(Section):
 
     @field_validator("channels")
     @classmethod
-    def _grey_or_colour(cls, channels: int) -> int:
-        if channels == 2:
-            raise ValueError("1 or 3")
+    def _known_channels(cls, channels: int) -> int:
+        if channels not in (1, 3, 4):
+            raise ValueError("1, 3 or 4")
         return channels
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """Channels, height and width."""
+        return self.channels, *height_and_width(self.size)

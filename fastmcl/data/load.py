@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastmcl.config.data import DataSettings
+from fastmcl.config.data import DataSettings, Size
 from fastmcl.data.account import Account
 from fastmcl.data.array_files import read_array
 from fastmcl.data.arrays import release_pages
@@ -252,7 +252,15 @@ class ImageLoader:
 
 
 def load_images(
-    path: Path, size: int, channels: int, cache: Path, progress: Progress, *, settings: DataSettings = AUTOMATIC
+    path: Path, size: Size, channels: int, cache: Path, progress: Progress, *, settings: DataSettings = AUTOMATIC
 ) -> Samples:
+    """`size` is a square's side, or (height, width). `settings` give the fit and the filter."""
     source = find_source(path, settings=settings, cache=cache)
     return ImageLoader(size, channels, cache, progress, settings).images(source)
+
+
+def load_like(path: Path, data: DataSettings, progress: Progress) -> Samples:
+    """Pictures other than a run's own set, brought to its size and channels as that set was."""
+    # The run's other ways of reading belong to its own files.
+    settings = DataSettings(range=data.range, fit=data.fit, resample=data.resample)
+    return load_images(path, data.size, data.channels, cache_folder(), progress, settings=settings)

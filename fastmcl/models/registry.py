@@ -7,8 +7,10 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from torch import Tensor, nn
 
 from fastmcl.config import Config
+from fastmcl.config.data import height_and_width, size_text
 from fastmcl.errors import UserError
 from fastmcl.loss.modules import MCLHead
+from fastmcl.models.grid import GridSizes
 from fastmcl.registry import Registry
 
 OPTIONAL_SETTINGS: dict[str, Callable[[Config], object]] = {
@@ -64,7 +66,7 @@ class Family:
     name: str
     build: ModelBuilder
     points: bool
-    sizes: Collection[int] | None
+    sizes: Collection[int] | GridSizes | None
     settings: Collection[str]
     task: str | None
     tuned: bool
@@ -72,10 +74,19 @@ class Family:
     prepare_head: Callable[[MCLHead], None] | None
     noise_size: Callable[[ModelSpec], int] | None
 
-    def check(self, config: Config) -> None:
-        if self.sizes is not None and config.data.size not in self.sizes:
+    def _check_size(self, height: int, width: int) -> None:
+        got = f"got {size_text(height, width)}"
+        if isinstance(self.sizes, GridSizes):
+            if (height, width) not in self.sizes.all():
+                nearest = ", ".join(size_text(*size) for size in self.sizes.nearest(height, width))
+                raise UserError(f"data.size must be {self.sizes} for {self.name}; {got}. The nearest are {nearest}")
+        elif self.sizes is not None and (height != width or height not in self.sizes):
+            only_squares = "" if height == width else ", which takes only squares"
             sizes = ", ".join(map(str, self.sizes))
-            raise UserError(f"data.size must be one of {sizes} for {self.name}; got {config.data.size}")
+            raise UserError(f"data.size must be one of {sizes} for {self.name}{only_squares}; {got}")
+
+    def check(self, config: Config) -> None:
+        self._check_size(*height_and_width(config.data.size))
         for setting, in_use in OPTIONAL_SETTINGS.items():
             if in_use(config) and setting not in self.settings:
                 able = sorted(name for name, family in FAMILIES.entries().items() if setting in family.settings)
@@ -92,7 +103,7 @@ def register_model(
     name: str,
     *,
     points: bool = False,
-    sizes: Collection[int] | None = None,
+    sizes: Collection[int] | GridSizes | None = None,
     settings: Collection[str] = USUAL_SETTINGS,
     task: str | None = None,
     tuned: bool = False,
@@ -104,7 +115,8 @@ def register_model(
 
     Args:
         points: the samples are `[N, D]` points, not images.
-        sizes: the values of `data.size` that it can build; by default any.
+        sizes: the sides of the squares that it can build, or `GridSizes(smallest, largest)` if it doubles the
+            `base_grid` of `spec.shape`; by default any size, square or not.
         settings: those of `OPTIONAL_SETTINGS` that it honours.
         task: the task that trains it, if not the one that `train.recipe` names.
         tuned: a promise that the networks take channels-last tensors, use their convolutions' and linear layers'

@@ -54,7 +54,7 @@ def shapes_of(config: Config, samples: Samples) -> Shapes:
 def smallest_shapes(config: Config) -> Shapes:
     """The data's shapes as far as the settings fix them, and otherwise the least that they could be."""
     task, data = task_for(config), config.data
-    sample = (1,) if task.family.points else (data.channels, data.size, data.size)
+    sample = (1,) if task.family.points else data.image_shape
     return Shapes(sample, ("",) if task.condition == "class" else (), 1 if task.condition == "text" else 0)
 
 

@@ -1,5 +1,7 @@
 """The lines that open a run."""
 
+import math
+
 from fastmcl.config import Config
 from fastmcl.devices import device_name
 from fastmcl.engine.tuning import Tuning
@@ -22,7 +24,7 @@ def describe_engine(config: Config, tuning: Tuning, ranks: int) -> list[str]:
         f"engine  {tuning.describe()}, EMA {f'on ({train.ema:g})' if train.ema else 'off'}",
         batch,
     ]
-    pixels = 1 if task_for(config).family.points else config.data.size**2
+    pixels = 1 if task_for(config).family.points else math.prod(config.data.image_shape[1:])
     if ranks > 1 and train.batch // ranks * pixels < SMALL_RANK_PIXELS:
         lines.append(
             "        too small a batch per rank for more GPUs to help; raise train.batch and train.latent_batch"
