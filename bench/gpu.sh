@@ -57,7 +57,7 @@ stage() {
 # Most of a check's time is compiling, on one core, so the families run side by side.
 declare -A checks
 start_checks() {
-  for preset in ${FAMILIES:-celeba ring mnist-mlp mnist-conditional mnist-gman photos translation text-to-image}; do
+  for preset in ${FAMILIES:-benchmark celeba ring mnist-mlp mnist-conditional mnist-gman photos translation text-to-image}; do
     within_limit "check-$preset" "$python" -m fastmcl check "$preset" --device "$device" \
       --json "$out/check-$preset.json" &
     checks[$preset]=$!
@@ -87,7 +87,7 @@ train() {
     data=$work/random.npy
     "$python" -c "import sys, numpy; numpy.save(sys.argv[1], numpy.random.randint(256, size=(4096, 64, 64, 3), dtype='u1'))" "$data"
   fi
-  local run=("$python" -m fastmcl train celeba --data "$data" --device "$device")
+  local run=("$python" -m fastmcl train benchmark --data "$data" --device "$device")
   stage train "${run[@]}" --resume "$out/train" --steps "${STEPS:-6000}"
   local began=$SECONDS
   stage warm-start "${run[@]}" --out "$work/warm" --steps 1

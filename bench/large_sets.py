@@ -71,7 +71,19 @@ WRITERS = {"folder": write_folder, "tar.gz": write_tar, "parquet": write_parquet
 
 
 def measure(work: Path, run: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "fastmcl", "train", "celeba", "--data", "pictures", "--out", run, "--steps", "100"]
+    command = [
+        sys.executable,
+        "-m",
+        "fastmcl",
+        "train",
+        "benchmark",
+        "--data",
+        "pictures",
+        "--out",
+        run,
+        "--steps",
+        "100",
+    ]
     command += [f"--set={setting}" for setting in (*SETTINGS, "data.cache=cache")]
     began = time.perf_counter()
     process = subprocess.Popen(command, cwd=work, stdout=subprocess.DEVNULL)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 app = Typer(help="Measure speed, on random data.", no_args_is_help=True)
 
-Source = Annotated[str | None, Argument(metavar="[PRESET|FILE.toml]", help="By default the paper's DCGAN.")]
+Source = Annotated[str | None, Argument(metavar="[PRESET|FILE.toml]", help="By default benchmark, the paper's DCGAN.")]
 Size = Annotated[int | None, Option(help="Side of the images.")]
 Width = Annotated[int | None, Option(help="Base channel count.")]
 Heads = Annotated[int | None, Option(help="M.")]
@@ -37,14 +37,13 @@ def _config(
     chosen = choose_device(device)
     keys = {"size": "data.size", "width": "model.width", "heads": "model.heads"}
     overrides: dict[str, Any] = dict(SMALL_ON_A_CPU) if source is None and chosen.type == "cpu" else {}
-    if source is None:
-        overrides["loss.beta_load"] = 0.0  # The paper's arithmetic.
     overrides |= parse_assignments(assignments or []) | {keys[k]: v for k, v in sizes.items() if v is not None}
     overrides["engine.device"] = device
-    config = load_config(source or "celeba", overrides)
+    source = source or "benchmark"
+    config = load_config(source, overrides)
     if batch is not None:
         latent_batch = max(1, batch * config.train.latent_batch // config.train.batch)
-        config = load_config(source or "celeba", overrides | {"train.batch": batch, "train.latent_batch": latent_batch})
+        config = load_config(source, overrides | {"train.batch": batch, "train.latent_batch": latent_batch})
     return config, chosen
 
 

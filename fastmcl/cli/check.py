@@ -40,7 +40,7 @@ def _advice(finding: "Finding") -> str:
 
 
 def check(
-    source: Annotated[str, Argument(metavar="[PRESET|FILE.toml]", help="What you are about to train.")] = "celeba",
+    source: Annotated[str, Argument(metavar="[PRESET|FILE.toml]", help="What you are about to train.")] = "benchmark",
     nproc: Annotated[int, Option(min=1, help="Also check that this many ranks agree.")] = 1,
     assignments: Assignments = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,

@@ -10,13 +10,14 @@ from fastmcl.bench.timing import summarise
 from fastmcl.config_files import load_config
 from fastmcl.training.tuning import decide_tuning
 from helpers.commands import TINY
+from helpers.engines import DEFAULT_TERMS
 
 CPU = torch.device("cpu")
 EVERY_TERM = {"loss.gamma": 0.1, "loss.lcnn_real": 0.2, "loss.lcnn_fake": 0.3, "loss.experts": 2, "loss.tau": 0.5}
 
 
-def small_loop(row, overrides=(), column="mcl", preset="celeba", device=CPU):
-    config = load_config(preset, TINY | {"model.heads": 3, "train.ema": 0.05} | dict(overrides))
+def small_loop(row, overrides=(), column="mcl", preset="benchmark", device=CPU):
+    config = load_config(preset, TINY | DEFAULT_TERMS | {"model.heads": 3, "train.ema": 0.05} | dict(overrides))
     return build_loop(column_config(config, column), row, decide_tuning(config, device))
 
 
@@ -70,7 +71,7 @@ def test_the_loss_baseline_has_the_ops_gradients():
 
 
 def test_the_papers_step_is_028_tflop():
-    two_and_four = load_config("celeba", {"train.batch": 2, "train.latent_batch": 4})
+    two_and_four = load_config("benchmark", {"train.batch": 2, "train.latent_batch": 4})
     assert 32 * flops_per_step(two_and_four, CPU) == pytest.approx(0.28e12, rel=0.03)
 
 

@@ -10,7 +10,7 @@ from fastmcl.engine import engine
 from fastmcl.layers import batch_norm
 from fastmcl.training.tuning import decide_tuning
 from helpers.commands import TINY, settings, small_settings
-from helpers.engines import EVERY_KERNEL, EVERYTHING, OTHER_MODELS
+from helpers.engines import DEFAULT_TERMS, EVERY_KERNEL, EVERYTHING, OTHER_MODELS
 from helpers.tape import TapeCapturer
 
 needs_interpreter = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
@@ -35,7 +35,7 @@ def failures(found):
 @needs_interpreter
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_sound_machine_passes(check, precision):
-    result, found = check("celeba", TINY | EVERY_KERNEL | {"engine.precision": precision})
+    result, found = check("benchmark", TINY | EVERY_KERNEL | DEFAULT_TERMS | {"engine.precision": precision})
     assert "all checks passed" in result.out
     measured = [name for name, entry in found.items() if entry["error"]]
     assert measured == [
@@ -67,7 +67,7 @@ def test_a_wrong_gradient_in_a_kernel_is_caught_and_its_switch_named(check, monk
 
     monkeypatch.setattr(batch_norm, "batch_norm_backward_op", wrong)
     overrides = TINY | {"engine.triton_norm": True, "engine.precision": precision, "model.width": 8}
-    result, found = check("celeba", overrides, status=1)
+    result, found = check("benchmark", overrides, status=1)
     names = "BatchNorm kernels", "discriminator gradients", "generator gradients"
     assert failures(found) == dict.fromkeys(names, "engine.triton_norm=false")
     assert "MISMATCH" in result.out and "--set engine.triton_norm=false" in result.err
@@ -85,7 +85,7 @@ def test_a_wrong_gradient_from_the_compiler_is_caught(check, monkeypatch):
         return wrong
 
     monkeypatch.setattr(torch, "compile", miscompiled)
-    _, found = check("celeba", TINY | {"engine.compile": True, "engine.joint_batch": True}, status=1)
+    _, found = check("benchmark", TINY | {"engine.compile": True, "engine.joint_batch": True}, status=1)
     assert failures(found) == {"generator gradients": "engine.compile=false"}
 
 
@@ -111,10 +111,10 @@ def test_a_replay_that_reuses_its_noise_is_caught(check, monkeypatch, stale):
     monkeypatch.setattr(engine, "Capturer", Capturer)
     monkeypatch.setattr(torch.optim, "Adam", lambda groups, fused, capturable: adam(groups, fused=fused))
     monkeypatch.setattr("fastmcl.bench.check.step.decide_tuning", with_graph)
-    _, found = check("celeba", TINY, status=int(stale))
+    _, found = check("benchmark", TINY, status=int(stale))
     assert found["replay against no replay"]["error"] is not None
     assert failures(found).get("replay against no replay") == ("engine.cuda_graph=false" if stale else None)
 
 
 def test_two_ranks_agree(check):
-    assert check("celeba", TINY, "--nproc", 2)[1]["ranks in agreement"]["error"] == 0
+    assert check("benchmark", TINY, "--nproc", 2)[1]["ranks in agreement"]["error"] == 0

@@ -72,10 +72,18 @@ def test_a_resolved_config_reads_back_the_same(name):
 @pytest.mark.parametrize(("name", "images", "epochs"), [("mnist", 60000, 40), ("fashion-mnist", 60000, 50),
                                                         ("cifar10", 50000, 150), ("celeba", 202599, 30)])  # fmt: skip
 def test_the_presets_have_the_papers_settings(name, images, epochs):
-    config = load_config(name)
+    config = load_config(f"paper-{name}")
+    assert (config.loss.beta_g, config.loss.beta_load, config.train.ema) == (0, 0, 0)
     assert (config.train.batch, config.train.latent_batch) == (64, 128)
     assert (config.optimizer.lr, config.optimizer.beta1, config.optimizer.beta2) == (2e-4, 0.5, 0.999)
     assert config.train.steps == config.schedule.steps == pytest.approx(images * epochs / 64, abs=1)
+
+
+@pytest.mark.parametrize("network", ["dcgan", "sngan"])
+def test_an_lcnn_preset_differs_from_its_baseline_in_the_penalty_alone(network):
+    plain, penalised = (load_config(name).flat() for name in (f"cifar10-{network}", f"cifar10-lcnn-{network}"))
+    assert [key for key in plain if plain[key] != penalised[key]] == ["loss.lcnn_real", "loss.lcnn_fake"]
+    assert plain["optimizer.lr"] == {"dcgan": 5e-4, "sngan": 2e-4}[network]
 
 
 def test_a_dry_run_prints_a_usable_config_and_writes_nothing(fastmcl):

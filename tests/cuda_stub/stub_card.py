@@ -2,7 +2,7 @@
 
 Its kernels compute nothing, so it shows what is launched, and never a value or a time. To list a run's launches:
 
-    python tests/cuda_stub/stub_card.py tests/cuda_stub/count_graphs.py --list train celeba --data x.npy --steps 1
+    python tests/cuda_stub/stub_card.py tests/cuda_stub/count_graphs.py --list train benchmark --data x.npy --steps 1
 
 CUDA_STUB_ARCH (75, 80, 86 or 90) and CUDA_STUB_COUNT choose the cards. It needs g++ and a CUDA 13 build of torch.
 """

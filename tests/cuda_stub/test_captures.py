@@ -13,6 +13,7 @@ from cuda_stub.stub_card import environment
 from helpers.commands import FASTMCL, TORCHRUN, finish, settings, start
 
 COUNT_GRAPHS = Path(__file__).with_name("count_graphs.py")
+LOAD_TERM = {"loss.beta_load": 0.5}  # It must add no launch.
 pytestmark = pytest.mark.skipif(
     not (torch.version.cuda or "").startswith("13."), reason="needs a CUDA 13 build of torch"
 )
@@ -46,7 +47,7 @@ def test_photos_with_both_lazy_penalties(data_for):
 
 
 def test_table_13_with_real_cubins(data_for):
-    (found,) = capture("celeba", data_for("celeba"), cubins=True)
+    (found,) = capture("benchmark", data_for("benchmark"), LOAD_TERM, cubins=True)
     (graph,) = found["graphs"]
     assert len(graph) <= 123 and found["triton_mb"] <= 1300
     assert len(of_kind(graph, "triton adam_kernel")) == 2 and len(of_kind(graph, "triton norm_")) == 48
@@ -80,7 +81,7 @@ def test_points_train_in_fp32():
 
 
 def test_two_ranks_with_no_flags_capture_the_same_collectives(data_for):
-    first, second = capture("celeba", data_for("celeba"), ranks=2)
+    first, second = capture("benchmark", data_for("benchmark"), LOAD_TERM, ranks=2)
     (graph,), (other,) = first["graphs"], second["graphs"]
     assert len(graph) <= 169 and of_kind(graph, "nccl") == of_kind(other, "nccl")
     reduced = sum(int(node.split()[2]) for node in of_kind(graph, "nccl all_reduce"))
@@ -96,7 +97,7 @@ def test_two_ranks_capture_the_lazy_penalties(data_for):
 
 
 def test_a_card_before_ampere_gets_no_triton(data_for):
-    (found,) = capture("celeba", data_for("celeba"), arch=75)
+    (found,) = capture("benchmark", data_for("benchmark"), LOAD_TERM, arch=75)
     (graph,) = found["graphs"]
     assert not of_kind(graph, "triton") and any("fp16" in node for node in graph)
 

@@ -16,16 +16,20 @@ PLAIN = {"engine.precision": "fp32", "engine.compile": False, "engine.cuda_graph
 EVERY_KERNEL = {"loss.backend": "triton", **{f"engine.{switch}": True for switch in ABLATED}}
 NO_KERNELS = {"loss.backend": "torch", **{f"engine.{switch}": False for switch in ABLATED}}
 
+DEFAULT_TERMS = {"loss.beta_g": 1.0, "loss.beta_load": 0.5, "train.ema": 0.999}
+"""What the papers' presets switch off, and the tests must still cover."""
+
 OTHER_MODELS = ["photos", "mnist-conditional", "translation", "text-to-image"]
 EVERYTHING = {"augment.adaptive": True, "augment.probability": 0.5, "penalty.r1": 0.1, "penalty.r1_every": 2}
 
 
-def tiny_config(overrides=(), preset="mnist"):
-    return load_config(preset, small_settings(preset) | {"schedule.steps": 20} | dict(overrides))
+def tiny_config(overrides=(), preset="paper-mnist"):
+    terms = DEFAULT_TERMS if preset.startswith("paper-") else {}
+    return load_config(preset, small_settings(preset) | terms | {"schedule.steps": 20} | dict(overrides))
 
 
 @contextmanager
-def tiny_engine(overrides=(), preset="mnist", device="cpu", group=None, prepare=True):
+def tiny_engine(overrides=(), preset="paper-mnist", device="cpu", group=None, prepare=True):
     config = tiny_config(overrides, preset)
     task, (images, labels) = task_for(config), blobs(40, config.data.size, config.data.channels)
     points = images[:, 0, :2, 0].astype("float32") / 100

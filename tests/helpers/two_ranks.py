@@ -65,7 +65,7 @@ def mode_seeking_gradient(group=None):
     return weight.grad
 
 
-def trained(overrides, preset="mnist"):
+def trained(overrides, preset="paper-mnist"):
     with tiny_engine(overrides, preset, group=dist.group.WORLD) as engine:
         engine.recipe.batches.stage(0)
         torch.manual_seed(0)

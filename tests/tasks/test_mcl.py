@@ -61,12 +61,12 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_losses_and_gradients(case):
-    assert_task_follows(Mcl, "mnist", CASES[case])
+    assert_task_follows(Mcl, "paper-mnist", CASES[case])
 
 
 @pytest.mark.parametrize("step", [0, 20, 90])
 def test_the_schedules_start_at_one_and_stop_at_their_final_values(step):
-    assert_task_follows(Mcl, "mnist", {"penalty.generator_lcnn": 0.25}, step)
+    assert_task_follows(Mcl, "paper-mnist", {"penalty.generator_lcnn": 0.25}, step)
 
 
 def test_each_phase_draws_the_real_images_own_labels():

@@ -36,9 +36,9 @@ def test_twenty_steps_with_the_kernels_match_the_reference(device):
 @pytest.mark.parametrize(
     ("preset", "overrides", "steps", "tolerance"),
     [
-        ("celeba", {"engine.compile": True}, 20, 1e-4),
+        ("paper-celeba", {"engine.compile": True}, 20, 1e-4),
         ("mnist-conditional", EVERYTHING | {"train.accumulate": 2}, 3, 1e-4),
-        ("celeba", {"engine.precision": "bf16"}, 4, 0.02),
+        ("paper-celeba", {"engine.precision": "bf16"}, 4, 0.02),
     ],
     ids=["traced", "R1 and two passes", "bf16"],
 )
@@ -83,7 +83,7 @@ def test_the_average_moves_once_a_step_when_two_phases_train_its_network(device)
 
 @pytest.mark.parametrize(
     ("features", "preset", "precision"),
-    [({}, "mnist", "fp32"), ({"avx512_bf16": True}, "mnist", "bf16"), ({"amx_bf16": True}, "ring", "fp32")],
+    [({}, "paper-mnist", "fp32"), ({"avx512_bf16": True}, "paper-mnist", "bf16"), ({"amx_bf16": True}, "ring", "fp32")],
 )
 def test_auto_precision_on_a_cpu(features, preset, precision, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True} | features)
@@ -113,7 +113,7 @@ def test_inductor_with_the_kernels_in_bf16_matches_eager_and_never_recompiles(de
 @pytest.mark.parametrize(
     ("preset", "overrides"),
     [
-        ("mnist", EVERY_TERM | {"penalty.generator_lcnn": 0.1}),
+        ("paper-mnist", EVERY_TERM | {"penalty.generator_lcnn": 0.1}),
         ("mnist-labels", {"model.spectral_norm": True}),
         ("mnist-gman", {"model.heads": 2, "gman.softness": "learned"}),
     ],
@@ -216,7 +216,7 @@ def test_a_non_finite_loss_is_named_by_its_step():
 @pytest.mark.parametrize(
     ("preset", "overrides"),
     [
-        ("mnist", EVERY_TERM | {"loss.backend": "triton"}),
+        ("paper-mnist", EVERY_TERM | {"loss.backend": "triton"}),
         ("mnist-labels", {"data.placement": "stream", "train.accumulate": 2}),
         ("mnist-gman", {"model.heads": 2}),
         *((preset, EVERYTHING) for preset in OTHER_MODELS),
