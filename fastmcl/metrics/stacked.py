@@ -1,0 +1,27 @@
+"""Stacked MNIST's scores (Metz et al., 2017). Each channel shows one class, and each combination is a mode."""
+
+import numpy as np
+from scipy.special import rel_entr
+
+CHANNELS = 3
+
+
+def channel_pictures(stacked: np.ndarray) -> np.ndarray:
+    """`[N, H, W, 3]` as `[3N, H, W, 1]`: the first sample's red, green and blue, then the second's."""
+    return stacked.transpose(0, 3, 1, 2).reshape(-1, *stacked.shape[1:3], 1)
+
+
+def channel_labels(modes: np.ndarray, classes: int) -> np.ndarray:
+    """The class of each of `channel_pictures`. A mode's number has them as its digits, red first."""
+    return np.stack(np.unravel_index(modes, (classes,) * CHANNELS), axis=1).ravel()
+
+
+def mode_counts(labels: np.ndarray, classes: int) -> np.ndarray:
+    """How many samples are on each mode, from the classes of their `channel_pictures`."""
+    modes = np.ravel_multi_index(tuple(labels.reshape(-1, CHANNELS).T), (classes,) * CHANNELS)
+    return np.bincount(modes, minlength=classes**CHANNELS)
+
+
+def modes_and_kl(counts: np.ndarray) -> tuple[int, float]:
+    """The modes that have a sample, and KL(generated ‖ uniform) in nats."""
+    return int(np.count_nonzero(counts)), float(rel_entr(counts / counts.sum(), 1 / len(counts)).sum())
