@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastmcl.devices import fast_precision
 from fastmcl.engine.graphs import Capturer
 from fastmcl.engine.optimizer import clip_and_schedule, parameter_group
-from fastmcl.engine.recipe import Phase, Recipe
+from fastmcl.engine.recipe import Phase, Recipe, passes
 from fastmcl.engine.tuning import DTYPES
 from fastmcl.triton_support import is_triton_card
 
@@ -72,6 +72,7 @@ class PlainLoop:
         scaled = style.mixed and self._dtype == torch.float16
         self._scalers = {phase.name: torch.amp.GradScaler(device.type, enabled=scaled) for phase in recipe.phases}
         self._losses = {phase.name: self._loss(phase) for phase in recipe.phases}
+        self._shared_forward = None if recipe.shared is None else self._compiled(recipe.shared.forward)
         self._step, self.steps_done = torch.zeros((), dtype=torch.int64, device=device), 0
         self._replays: dict[tuple[Phase, ...], Callable[[], None]] = {}
 
@@ -79,11 +80,12 @@ class PlainLoop:
         def loss(*inputs: Any) -> Tensor:
             return phase.loss(*inputs)[0]
 
+        return self._compiled(loss) if phase.compilable and not phase.second_order else loss
+
+    def _compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         mode = self._style.compile_mode
         lacks_triton = self._device.type == "cuda" and not is_triton_card(self._device)
-        if not mode or lacks_triton or not phase.compilable or phase.second_order:
-            return loss
-        return torch.compile(loss, mode=mode, dynamic=False)
+        return function if not mode or lacks_triton else torch.compile(function, mode=mode, dynamic=False)
 
     def prepare(self) -> None:
         capturer = Capturer(self._device) if self._style.one_graph else None
@@ -103,17 +105,27 @@ class PlainLoop:
             self._run(due)
         self.steps_done += 1
 
+    def _begin_pass(self, trained: tuple[str, ...], outputs_are_free: bool) -> None:
+        if self._style.compile_mode == "reduce-overhead" and outputs_are_free:
+            torch.compiler.cudagraph_mark_step_begin()
+        for name, parameters in self._parameters.items():
+            for parameter in parameters:
+                parameter.requires_grad_(name in trained)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, self._dtype, self._style.mixed, not self._style.one_graph)
+
     def _run(self, due: tuple[Phase, ...]) -> None:
+        shared, shared_output = self.recipe.shared, None
+        if shared is not None and self._shared_forward is not None:
+            self._begin_pass((shared.network,), outputs_are_free=True)
+            with self._autocast():
+                shared_output = self._shared_forward(*shared.draw(self._step))
         for phase in due:
             scaler = self._scalers[phase.name]
-            if self._style.compile_mode == "reduce-overhead":
-                torch.compiler.cudagraph_mark_step_begin()
-            for name, parameters in self._parameters.items():
-                for parameter in parameters:
-                    parameter.requires_grad_(name in phase.updates)
-            for inputs in zip(*(x.chunk(self._accumulate) for x in phase.draw(self._step)), strict=True):
-                cached = not self._style.one_graph
-                with torch.autocast(self._device.type, self._dtype, self._style.mixed, cache_enabled=cached):
+            self._begin_pass(phase.updates, outputs_are_free=shared is None)
+            for inputs in passes(self.recipe.inputs(phase, self._step, shared_output), self._accumulate):
+                with self._autocast():
                     loss = self._losses[phase.name](self._step, *inputs)
                 scaler.scale(loss if self._accumulate == 1 else loss / self._accumulate).backward()
             for name in (name for name in phase.updates if name in self._optimizers):

@@ -168,6 +168,9 @@ class TrainSettings(Section):
     """Real samples a step, over all ranks. It can be [derived](stylegan2.md#derived-settings)."""
     latent_batch: Count = 128
     """Generated samples a phase, over all ranks."""
+    reuse_fakes: Switch = False
+    """Train the generator on the fakes that the discriminator has just seen, which saves a forward pass. "auto" does so
+    [where it can](training.md#quick-presets)."""
     accumulate: Count = 1
     """Gradient accumulation: split each rank's batch into this many [passes](training.md#the-engine), to save
     memory."""

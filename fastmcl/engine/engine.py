@@ -13,13 +13,13 @@ from torch import Tensor
 
 from fastmcl.engine.failures import explaining_capture, explaining_compilation
 from fastmcl.engine.graphs import Capturer
-from fastmcl.engine.recipe import Phase, Recipe
+from fastmcl.engine.recipe import Phase, Recipe, passes
 from fastmcl.engine.reduction import data_parallel
 from fastmcl.engine.second_order import TracedLoss
 from fastmcl.engine.state import TrainingState
 from fastmcl.engine.tally import Tally
 from fastmcl.engine.tuning import DTYPES, INDUCTOR_OPTIONS, Tuning
-from fastmcl.errors import FastmclError
+from fastmcl.errors import FastmclError, UserError
 from fastmcl.layers.sequential import FusedSequential
 
 Section = Callable[[str], AbstractContextManager[Any]]
@@ -47,6 +47,8 @@ class Engine:
     def __init__(
         self, recipe: Recipe, tuning: Tuning, *, seed: int, accumulate: int = 1, group: dist.ProcessGroup | None = None
     ) -> None:
+        if recipe.shared is not None and accumulate > 1:
+            raise UserError("a recipe with a shared pass needs train.accumulate = 1")
         self.recipe, self.tuning, self.accumulate, self.group = recipe, tuning, accumulate, group
         self.state = TrainingState(recipe, tuning)
         self.steps_done = 0
@@ -68,6 +70,7 @@ class Engine:
         self._generator = torch.cuda.default_generators[tuning.device.index] if on_gpu else torch.default_generator
 
         self._losses = {phase.name: self._phase_loss(phase) for phase in recipe.phases}
+        self._shared_forward = None if recipe.shared is None else self._compiled(recipe.shared.forward)
         self._close_step = self._compiled(_close_step)
         self._capturer = Capturer(tuning.device) if tuning.cuda_graph else None
         self._replays: dict[Due, Callable[[], None]] = {}
@@ -134,27 +137,40 @@ class Engine:
         self.recipe.batches.stage(self.steps_done)
 
     def _run(self, due: Due, section: Section = nullcontext) -> None:
+        with section("shared pass") if self.recipe.shared else nullcontext():
+            shared_output = self._shared_pass()
         for position, phase in enumerate(due, start=1):
             with section(f"{phase.name}: draw"):
-                inputs = phase.draw(self._step)
+                inputs = self.recipe.inputs(phase, self._step, shared_output)
             self.backpropagate(phase, inputs, section)
             with section(f"{phase.name}: Adam"):
                 self.state.update(phase, self._step, due[position:])
         with section("moving average"), torch.no_grad():
             self._close_step(self._step, self._tally.finite_steps, self._tally.sums, self._averages)
 
-    def backpropagate(self, phase: Phase, inputs: list[Tensor], section: Section = nullcontext) -> None:
-        """Leave the phase's gradients, averaged over the passes and the ranks, on the networks that it trains."""
+    def _unfreeze_only(self, networks: tuple[str, ...]) -> None:
         for name, parameters in self._parameters.items():
             for parameter in parameters:
-                parameter.requires_grad_(name in phase.updates)
+                parameter.requires_grad_(name in networks)
+
+    def _shared_pass(self) -> Tensor | None:
+        if self.recipe.shared is None or self._shared_forward is None:
+            return None
+        drawn = self.recipe.shared.draw(self._step)
+        self._unfreeze_only((self.recipe.shared.network,))
+        with self._fast_paths(first_order=True):
+            return self._shared_forward(*drawn)
+
+    def backpropagate(self, phase: Phase, inputs: list[Tensor], section: Section = nullcontext) -> None:
+        """Leave the phase's gradients, averaged over the passes and the ranks, on the networks that it trains."""
+        self._unfreeze_only(phase.updates)
         reducer, compute = self._reducers.get(phase.updates), self._losses[phase.name]
         if reducer is not None:
             compute = partial(reducer, compute)
         upstream = self.state.scalers[phase.name].scale(self._upstream)
-        for index, part in enumerate(zip(*(x.chunk(self.accumulate) for x in inputs), strict=True), start=1):
+        for index, part in enumerate(passes(inputs, self.accumulate), start=1):
             with reducer.no_sync() if reducer is not None and index < self.accumulate else nullcontext():
-                with section(f"{phase.name}: forward"), self._fast_paths(phase):
+                with section(f"{phase.name}: forward"), self._fast_paths(phase.compilable and not phase.second_order):
                     if isinstance(self._losses[phase.name], TracedLoss):
                         root, loss, statistics = compute(upstream, self._step, *part)
                     else:
@@ -165,9 +181,9 @@ class Engine:
             self._tally.add(phase.name, {"loss": loss, **statistics})
 
     @contextmanager
-    def _fast_paths(self, phase: Phase) -> Iterator[None]:
+    def _fast_paths(self, first_order: bool) -> Iterator[None]:
         """Autocast, and the layers' fast paths, which a loss with a gradient inside it must do without."""
-        tuning, first_order = self.tuning, phase.compilable and not phase.second_order
+        tuning = self.tuning
         dtype, flat = DTYPES[tuning.precision], self.state.flat
         for layer in self._fused_layers:
             layer.triton_norm, layer.pad_channels = tuning.triton_norm and first_order, tuning.pad_channels
@@ -187,13 +203,13 @@ class Engine:
             step, phase, terms = divergence
             named = f", in its terms {', '.join(terms)}" if terms else ""
             raise Diverged(f"the loss is not finite at step {step}, first in the {phase} phase{named}")
-        passes = {
+        counts = {
             phase.name: self.accumulate
             * (math.ceil(self.steps_done / phase.period) - math.ceil(self._read_at / phase.period))
             for phase in self.recipe.phases
         }
         self._read_at = self.steps_done
-        return self._tally.take_means(passes, self.group)
+        return self._tally.take_means(counts, self.group)
 
     def close(self) -> None:
         """Free the graphs. One that holds a collective would hang the process group's shutdown."""

@@ -41,6 +41,28 @@ class Phase:
     """False leaves the loss to eager PyTorch."""
     second_order: bool = False
     """True for a loss with a gradient inside it. It is traced together with its backward pass, and then compiled."""
+    reuses: bool = False
+    """Whether the output of the recipe's shared pass comes before what is drawn."""
+
+
+@dataclass(frozen=True)
+class SharedPass:
+    """A network's forward pass that is made once, at the start of a step, for several phases.
+
+    Of those, only the last may train the network, and no phase before it.
+    """
+
+    network: str
+    draw: Callable[[Tensor], list[Tensor]]
+    forward: Callable[..., Tensor]
+    """From what was drawn."""
+
+
+def passes(inputs: list[Tensor], count: int) -> list[tuple[Tensor, ...]]:
+    """The inputs of each pass of gradient accumulation."""
+    if count == 1:
+        return [tuple(inputs)]  # A chunk of a shared pass's output would cost a copy in the backward pass.
+    return list(zip(*(x.chunk(count) for x in inputs), strict=True))
 
 
 @dataclass(frozen=True)
@@ -52,11 +74,19 @@ class Recipe:
     batches: Staged
     averaged: dict[str, float] = field(default_factory=dict)
     """The networks that get a moving average, with its decay."""
+    shared: SharedPass | None = None
 
     @property
     def cycle(self) -> int:
         """After this many steps the phases repeat."""
         return math.lcm(*(phase.period for phase in self.phases))
+
+    def inputs(self, phase: Phase, step: Tensor, shared_output: Tensor | None) -> list[Tensor]:
+        """What the phase's loss takes after the step."""
+        if not phase.reuses:
+            return phase.draw(step)
+        assert self.shared is not None and shared_output is not None
+        return [shared_output if self.shared.network in phase.updates else shared_output.detach(), *phase.draw(step)]
 
     def due(self, step: int) -> tuple[Phase, ...]:
         return tuple(phase for phase in self.phases if step % phase.period == 0)

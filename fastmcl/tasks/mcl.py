@@ -1,14 +1,16 @@
 """MCL-GAN: one discriminator body with M heads, with or without classes. With one head it is the ordinary GAN."""
 
+import dataclasses
 import math
 
 import torch
 from torch import Tensor
 
+from fastmcl.config import Config
 from fastmcl.data.batches import Batches
 from fastmcl.data.load import Samples
 from fastmcl.data.real_set import SetReader, required_labels
-from fastmcl.engine.recipe import Phase, Recipe, Statistics
+from fastmcl.engine.recipe import Phase, Recipe, SharedPass, Statistics
 from fastmcl.errors import UserError
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, lazy_phase, statistics
@@ -17,12 +19,23 @@ from fastmcl.tasks.penalties import PathLength, check_pairs, paired, path_length
 from fastmcl.tasks.task import BatchesOf, Condition, Context, Networks, NewHead, Task, register_task
 
 
+def _forbids_reuse(config: Config) -> str | None:
+    """The setting under which the generator's phase must make its own fakes."""
+    in_use = {
+        "train.accumulate": config.train.accumulate > 1,  # Every pass's activations would have to be kept.
+        "penalty.generator_lcnn": config.penalty.generator_lcnn,
+        "penalty.mode_seeking": config.penalty.mode_seeking,
+    }
+    return next((setting for setting, value in in_use.items() if value), None)
+
+
 class MclGan(Adversarial):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.body, self.head = self.networks["discriminator"], self.networks["head"]
         self.conditional, self.assign_by_label = context.config.model.conditional, context.config.train.assign_by_label
         self.joint_batch = context.joint_batch and getattr(self.body, "takes_joint_batch", False)
+        self.reuses_fakes = bool(context.config.train.reuse_fakes) and not _forbids_reuse(context.config)
 
     def classes(self, count: int, labels: Tensor | None) -> tuple[Tensor, ...]:
         """The networks' further input, if any. Fakes repeat the real batch's classes, to have their frequencies."""
@@ -38,13 +51,17 @@ class MclGan(Adversarial):
         joined = (torch.cat([first.to(second.dtype), second]) for first, second in zip(real, fake, strict=True))
         return self.body(*joined, first_samples=sizes[0]).split(sizes)
 
+    def fakes(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
+        return self.generator(noise, *self.classes(len(noise), labels))
+
     def discriminator_loss(
-        self, step: Tensor, noise: Tensor, real: Tensor, labels: Tensor | None = None
+        self, step: Tensor, source: Tensor, real: Tensor, labels: Tensor | None = None
     ) -> tuple[Tensor, Statistics]:
+        """`source` is noise, or the fakes themselves when they are reused."""
         balance_scale, lcnn_scale = self.scales(step)
         real_inputs = self.seen(self.real(real)), *self.classes(len(real), labels)
-        classes = self.classes(len(noise), labels)
-        fake_inputs = self.seen(self.generator(noise, *classes)), *classes
+        fake = source if self.reuses_fakes else self.fakes(source, labels)
+        fake_inputs = self.seen(fake), *self.classes(len(fake), labels)
         real_features, fake_features = self.features(real_inputs, fake_inputs)
         output = self.head.discriminator_loss(
             real_features,
@@ -55,8 +72,18 @@ class MclGan(Adversarial):
         )
         return output.loss, statistics(output) | self.adapt_augmentation(self.head, real_features, fake_features)
 
+    def draw_labels(self, step: Tensor) -> list[Tensor]:
+        return self.draw_data(step)[1:] if self.conditional else []
+
     def draw_noise_and_labels(self, step: Tensor) -> list[Tensor]:
-        return self.draw_noise(step) + (self.draw_data(step)[1:] if self.conditional else [])
+        return self.draw_noise(step) + self.draw_labels(step)
+
+    def reused_generator_loss(
+        self, step: Tensor, fake: Tensor, labels: Tensor | None = None
+    ) -> tuple[Tensor, Statistics]:
+        features = self.body(self.seen(fake), *self.classes(len(fake), labels))
+        output = self.head.generator_loss(features, balance_scale=self.scales(step)[0])
+        return output.loss, statistics(output)
 
     def generator_loss(self, step: Tensor, noise: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Statistics]:
         balance_scale, lcnn_scale = self.scales(step)
@@ -84,6 +111,8 @@ class MclGan(Adversarial):
 
 @register_task("mcl")
 class MclTask(Task):
+    can_reuse_fakes = True
+
     @property
     def condition(self) -> Condition | None:
         return "class" if self.config.model.conditional else None
@@ -97,6 +126,8 @@ class MclTask(Task):
     def check(self) -> None:
         if self.config.train.assign_by_label and self.config.loss.experts != 1:
             raise UserError("train.assign_by_label needs loss.experts = 1")
+        if self.config.train.reuse_fakes is True and (setting := _forbids_reuse(self.config)):
+            raise UserError(f'train.reuse_fakes = true cannot go with {setting}; set it to "auto" or false')
 
     def check_pass(self, reals: int, fakes: int) -> None:
         check_pairs(self.config.penalty.mode_seeking, fakes)
@@ -126,11 +157,19 @@ class MclTask(Task):
             gan.networks["path_length"] = PathLength()
             settings = penalty.path_length, penalty.path_length_every
             regularisers.append(lazy_phase("path_length", ("generator",), gan.draw_noise, gan.path_length, *settings))
-        return gan.recipe(
-            Phase("discriminator", ("discriminator", "head"), gan.draw_noise_and_data, gan.discriminator_loss),
-            Phase("generator", ("generator",), gan.draw_noise_and_labels, gan.generator_loss),
+        judges = "discriminator", "head"
+        if not gan.reuses_fakes:
+            return gan.recipe(
+                Phase("discriminator", judges, gan.draw_noise_and_data, gan.discriminator_loss),
+                Phase("generator", ("generator",), gan.draw_noise_and_labels, gan.generator_loss),
+                *regularisers,
+            )
+        recipe = gan.recipe(
+            Phase("discriminator", judges, gan.draw_data, gan.discriminator_loss, reuses=True),
+            Phase("generator", ("generator",), gan.draw_labels, gan.reused_generator_loss, reuses=True),
             *regularisers,
         )
+        return dataclasses.replace(recipe, shared=SharedPass("generator", gan.draw_noise_and_labels, gan.fakes))
 
     def best_heads(self, networks: Networks, samples: Tensor, conditions: Tensor | None) -> Tensor:
         inputs = (samples, conditions) if self.config.model.conditional else (samples,)

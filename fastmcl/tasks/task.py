@@ -59,6 +59,8 @@ class Task(Protocol):
     """What building the networks found that the user should know."""
     needs_own_model: bool = False
     """Whether it can train only the models that name it as their task."""
+    can_reuse_fakes: bool = False
+    """Whether it honours `train.reuse_fakes`."""
 
     def __init__(self, config: Config, family: Family) -> None:
         self.config, self.family, self.notes = config, family, []
@@ -170,6 +172,8 @@ def task_for(config: Config) -> Task:
         raise UserError(f"data.target needs a translation model, such as drit; got {family.name}")
     if config.train.assign_by_label and not task.labels_needed_by:
         raise UserError(f'train.assign_by_label needs train.recipe = "mcl" and a model for it; got {family.name}')
+    if config.train.reuse_fakes is True and not task.can_reuse_fakes:
+        raise UserError('train.reuse_fakes = true needs train.recipe = "mcl" and a model for it')
     if config.loss.experts > (task.heads or 1):
         raise UserError(
             f"loss.experts is {config.loss.experts}, but a discriminator has {task.heads or 1} heads (model.heads)"
