@@ -68,6 +68,9 @@ class DataSettings(Section):
     distorts it."""
     resample: Resample = "lanczos"
     """The filter that resizes pictures. `nearest` keeps pixel art sharp."""
+    stack_channels: bool = False
+    """Read a labelled set as grey, and make each sample of three random pictures, one in each colour channel, as in
+    Stacked MNIST. `eval` then counts the modes."""
     cache: str = ""
     """Folder for decoded and downloaded sets; by default `$FASTMCL_CACHE`, or else `~/.cache/fastmcl`."""
     placement: Literal["auto", "device", "stream"] = "auto"

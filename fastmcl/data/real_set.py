@@ -1,5 +1,6 @@
 """The real set that a config names: loading it, describing it, and knowing it again on a resume."""
 
+import dataclasses
 import hashlib
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ from fastmcl.data.load import ImageLoader, Samples, cache_folder, load_points, s
 from fastmcl.data.ring import ring_points
 from fastmcl.data.source import Source
 from fastmcl.data.sources import AUTOMATIC, find_source
+from fastmcl.data.stacked import stacked
 from fastmcl.errors import UserError
 
 
@@ -60,7 +62,10 @@ class FileReader:
 
     def images(self, labels_for: str) -> Samples:
         loader, source = self._opened(self._path())
-        return loader.images(source, labels_for)
+        if not self._data.stack_channels:
+            return loader.images(source, labels_for)
+        grey = dataclasses.replace(loader, channels=1).images(source, "data.stack_channels")
+        return stacked(grey, required_labels(grey, "data.stack_channels"), self._cache)
 
     def captioned_images(self) -> Samples:
         if came_from_python(path := self._path(), self._data):

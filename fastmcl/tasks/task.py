@@ -166,6 +166,10 @@ def task_for(config: Config) -> Task:
         raise UserError('data.dataset "ring" holds points, which need model.kind = "mlp"')
     if family.points and config.augment.is_on:
         raise UserError(f"augmentation needs images, and {family.name} takes points")
+    if config.data.stack_channels and (
+        family.points or config.data.channels != 3 or task.condition in ("image", "text")
+    ):
+        raise UserError("data.stack_channels needs data.channels = 3, and a run on images without captions or a target")
     if config.penalty.mode_seeking and task.condition is None:
         raise UserError("penalty.mode_seeking needs a conditional run: classes, translation or text")
     if config.data.target and task.condition != "image":
