@@ -1,6 +1,10 @@
 """StyleGAN2's own settings."""
 
-from fastmcl.config.values import Count, Probability, Section
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fastmcl.config.values import Count, Probability, Section, Weight
 
 
 class StyleGan2Settings(Section):
@@ -8,3 +12,12 @@ class StyleGan2Settings(Section):
     """The largest side with `model.width` channels: 32 is the paper's configuration E, and 64 its F."""
     mixing: Probability = 0.9
     """How often a training sample mixes two styles."""
+    discriminator: Literal["resnet", "orig"] = "resnet"
+    """Blocks with a skip connection, or without one, as NVIDIA's CIFAR-10 networks have them."""
+    stddev_group: Count = 4
+    """At most this many samples share a minibatch standard deviation."""
+    conv_clamp: Weight = 256.0
+    """The largest activation, which keeps fp16 from overflowing; 0 sets no limit."""
+    freeze_d: Annotated[int, Field(ge=0)] = 0
+    """[FreezeD](stylegan2.md#freezed): how many of the discriminator's first layers keep the weights of
+    `--init-from`."""

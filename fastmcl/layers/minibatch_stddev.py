@@ -6,9 +6,9 @@ from torch import Tensor, nn
 GROUP_SIZE = 4
 
 
-def minibatch_stddev(x: Tensor) -> Tensor:
+def minibatch_stddev(x: Tensor, group_size: int = GROUP_SIZE) -> Tensor:
     """`[N]`: the standard deviation within each sample's small group, averaged over everything else."""
-    group = max(size for size in range(1, GROUP_SIZE + 1) if x.shape[0] % size == 0)
+    group = max(size for size in range(1, min(group_size, x.shape[0]) + 1) if x.shape[0] % size == 0)
     wide = x.unflatten(0, (group, -1)).to(torch.promote_types(x.dtype, torch.float32))
     return ((wide - wide.mean(0)).square().mean(0) + 1e-8).sqrt().mean((1, 2, 3)).repeat(group)
 
@@ -19,6 +19,10 @@ class MinibatchStdDev(nn.Module):
     fixed: Tensor | None = None
     """A value to use in its place, so that a sample's output does not depend on its batch."""
 
+    def __init__(self, group_size: int = GROUP_SIZE) -> None:
+        super().__init__()
+        self.group_size = group_size
+
     def forward(self, x: Tensor) -> Tensor:
-        stddev = minibatch_stddev(x) if self.fixed is None else self.fixed.expand(x.shape[0])
+        stddev = minibatch_stddev(x, self.group_size) if self.fixed is None else self.fixed.expand(x.shape[0])
         return torch.cat([x, stddev.to(x.dtype)[:, None, None, None].expand(-1, 1, *x.shape[2:])], 1)

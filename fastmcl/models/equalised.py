@@ -9,13 +9,12 @@ from torch.nn.functional import conv2d, conv_transpose2d, hardtanh, leaky_relu, 
 from torch.nn.utils.parametrize import register_parametrization
 
 TAPS = (1.0, 3.0, 3.0, 1.0)
-CONV_CLAMP = 256.0
-"""Keeps fp16 from overflowing."""
 
 
-def activate(x: Tensor, gain: float = 1.0) -> Tensor:
-    """Leaky ReLU, scaled to keep the variance."""
-    return hardtanh(leaky_relu(x, 0.2) * (math.sqrt(2) * gain), -CONV_CLAMP, CONV_CLAMP)
+def activate(x: Tensor, gain: float = 1.0, clamp: float = 0.0) -> Tensor:
+    """Leaky ReLU, scaled to keep the variance, and held within ±`clamp` unless that is 0."""
+    x = leaky_relu(x, 0.2) * (math.sqrt(2) * gain)
+    return hardtanh(x, -clamp, clamp) if clamp else x
 
 
 class Linear(nn.Module):

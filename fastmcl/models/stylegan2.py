@@ -4,14 +4,30 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv_transpose2d, rms_norm
+from torch.nn.functional import conv2d, conv_transpose2d, embedding, rms_norm
 
+from fastmcl.config.stylegan2 import StyleGan2Settings
+from fastmcl.errors import UserError
 from fastmcl.layers.minibatch_stddev import MinibatchStdDev
 from fastmcl.models.equalised import Conv, Linear, LowPass, activate, equalise
+from fastmcl.models.grid import GridSizes, base_grid
 from fastmcl.models.registry import ModelSpec, register_model
 
 MAPPING_LR_MULTIPLIER = 0.01
 W_AVG_SAMPLES = 4096
+FEWEST_W_AVG_SAMPLES = 256
+"""For each of many classes."""
+DEFAULT_SETTINGS = StyleGan2Settings()
+
+Grid = tuple[int, int]
+"""Rows and columns."""
+
+
+def resolutions(height: int, width: int) -> list[int]:
+    """What each stage is called: the power of two nearest to the side of a square of its area."""
+    rows, columns, doublings = base_grid(height, width)
+    first = 2 ** round(math.log2(rows * columns) / 2)
+    return [first << stage for stage in range(doublings + 1)]
 
 
 def channels_by_side(size: int, width: int, wide_up_to: int) -> dict[int, int]:
@@ -53,11 +69,11 @@ class ModulatedConv(nn.Module):
 class _StyledLayer(nn.Module):
     fixed_noise: Tensor
 
-    def __init__(self, latent: int, inputs: int, outputs: int, side: int, up: bool) -> None:
+    def __init__(self, latent: int, inputs: int, outputs: int, grid: Grid, clamp: float, up: bool) -> None:
         super().__init__()
-        self.conv = ModulatedConv(latent, inputs, outputs, 3, demodulate=True, up=up)
+        self.conv, self.clamp = ModulatedConv(latent, inputs, outputs, 3, demodulate=True, up=up), clamp
         self.noise_strength, self.bias = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(outputs))
-        self.register_buffer("fixed_noise", torch.randn(side, side))
+        self.register_buffer("fixed_noise", torch.randn(grid))
 
     def forward(self, x: Tensor, style: Tensor, fresh_noise: bool) -> Tensor:
         x = self.conv(x, style)
@@ -66,16 +82,16 @@ class _StyledLayer(nn.Module):
             if fresh_noise
             else self.fixed_noise
         )
-        return activate(x + (noise * self.noise_strength).to(x.dtype) + _per_channel(self.bias, x))
+        return activate(x + (noise * self.noise_strength).to(x.dtype) + _per_channel(self.bias, x), clamp=self.clamp)
 
 
 class _Stage(nn.Module):
     """One resolution's synthesis layers, and its ToRGB layer, `to_image`."""
 
-    def __init__(self, latent: int, inputs: int | None, outputs: int, side: int, channels: int) -> None:
+    def __init__(self, latent: int, inputs: int | None, outputs: int, grid: Grid, channels: int, clamp: float) -> None:
         super().__init__()
-        first = [] if inputs is None else [_StyledLayer(latent, inputs, outputs, side, up=True)]
-        self.layers = nn.ModuleList([*first, _StyledLayer(latent, outputs, outputs, side, up=False)])
+        first = [] if inputs is None else [_StyledLayer(latent, inputs, outputs, grid, clamp, up=True)]
+        self.layers = nn.ModuleList([*first, _StyledLayer(latent, outputs, outputs, grid, clamp, up=False)])
         self.to_image = ModulatedConv(latent, outputs, channels, 1, demodulate=False)
         self.bias = nn.Parameter(torch.zeros(channels))
 
@@ -87,47 +103,78 @@ class _Stage(nn.Module):
 
 class Generator(nn.Module):
     w_avg: Tensor
+    """The mean style, or a row for each class. `truncate` measures it."""
 
-    def __init__(self, latent: int, channels: int, widths: dict[int, int], depth: int, mixing: float) -> None:
+    def __init__(
+        self,
+        latent: int,
+        channels: int,
+        widths: dict[int, int],
+        depth: int,
+        mixing: float,
+        grid: Grid = (4, 4),
+        classes: int = 0,
+        clamp: float = DEFAULT_SETTINGS.conv_clamp,
+    ) -> None:
         super().__init__()
-        self.latent, self.mixing, self.truncation_psi = latent, mixing, 1.0
-        self.mapping = nn.ModuleList(Linear(latent, latent, MAPPING_LR_MULTIPLIER) for _ in range(depth))
-        self.constant = nn.Parameter(torch.randn(1, widths[4], 4, 4))
-        self.stages = nn.ModuleList(_Stage(latent, widths.get(s // 2), w, s, channels) for s, w in widths.items())
+        self.latent, self.mixing, self.truncation_psi, self.resolutions = latent, mixing, 1.0, list(widths)
+        self.class_codes = nn.Parameter(torch.randn(classes, latent)) if classes else None
+        inputs = [2 * latent if classes else latent] + [latent] * (depth - 1)
+        self.mapping = nn.ModuleList(Linear(count, latent, MAPPING_LR_MULTIPLIER) for count in inputs)
+        self.constant = nn.Parameter(torch.randn(1, widths[min(widths)], *grid))
+        self.stages = nn.ModuleList(
+            _Stage(latent, widths.get(side // 2), width, (grid[0] << index, grid[1] << index), channels, clamp)
+            for index, (side, width) in enumerate(widths.items())
+        )
         self.num_ws = 2 * len(widths)  # A stage's output shares its style with the next stage's first layer.
         self.upsample = LowPass(channels, padding=1, gain=4.0, stride=2, transposed=True)
         self.activation = nn.Identity()
-        self.register_buffer("w_avg", torch.zeros(latent), persistent=False)
+        self.register_buffer("w_avg", torch.zeros((classes, latent) if classes else latent), persistent=False)
 
-    def forward(self, noise: Tensor, fresh_noise: bool = False) -> Tensor:
+    def forward(self, noise: Tensor, classes: Tensor | None = None, *, fresh_noise: bool = False) -> Tensor:
         """In eval mode the layers' noise inputs are fixed, unless `fresh_noise` asks for random ones."""
-        images = self.synthesise(self.styles(noise), fresh_noise or self.training)
+        images = self.synthesise(self.styles(noise, classes), fresh_noise or self.training)
         # The last layer is linear. Training sees it unclamped, so that an overshoot keeps its gradient.
         return images if self.training else images.clamp(-1, 1)
 
-    def pre_activation(self, noise: Tensor) -> Tensor:
-        return self(noise)
+    def pre_activation(self, noise: Tensor, classes: Tensor | None = None) -> Tensor:
+        return self(noise, classes)
 
+    @torch.no_grad()
     def truncate(self, psi: float) -> None:
         """The truncation trick: from now on move every style towards `w_avg`. 1 leaves it; 0 gives the mean image."""
-        noise = torch.randn(W_AVG_SAMPLES, self.latent, generator=torch.Generator().manual_seed(0))
-        self.w_avg.copy_(self.map(noise.to(self.w_avg)).detach().mean(0))
+        noise = torch.randn(W_AVG_SAMPLES, self.latent, generator=torch.Generator().manual_seed(0)).to(self.w_avg)
+        if self.class_codes is None:
+            self.w_avg.copy_(self.map(noise).mean(0))
+        else:  # A mean over all classes would pull each sample out of its own.
+            noise = noise[: max(FEWEST_W_AVG_SAMPLES, W_AVG_SAMPLES // len(self.w_avg))]
+            for label, mean in enumerate(self.w_avg):
+                mean.copy_(self.map(noise, torch.full((len(noise),), label, device=noise.device)).mean(0))
         self.truncation_psi = psi
 
-    def map(self, noise: Tensor) -> Tensor:
+    def map(self, noise: Tensor, classes: Tensor | None = None) -> Tensor:
         with torch.autocast(noise.device.type, enabled=False):
             x = rms_norm(noise, [self.latent], eps=1e-8)
+            if self.class_codes is not None:
+                assert classes is not None
+                x = torch.cat([x, rms_norm(embedding(classes, self.class_codes), [self.latent], eps=1e-8)], 1)
             for layer in self.mapping:
                 x = activate(layer(x))
         return x
 
-    def styles(self, noise: Tensor) -> Tensor:
-        """`[N, layers, latent]`. With style mixing, a sample may switch to a second style at a random layer."""
+    def styles(self, noise: Tensor, classes: Tensor | None = None) -> Tensor:
+        """`[N, layers, latent]`. With style mixing, a sample may switch at some layer to a second of its class."""
+        if self.class_codes is None and classes is not None:
+            raise ValueError("this generator has no classes: call it with noise alone, and name `fresh_noise=`")
+        if self.class_codes is not None and classes is None:
+            raise ValueError(f"this generator needs each sample's class too, from 0 to {len(self.class_codes) - 1}")
         if not (self.training and self.mixing):
-            style = self.map(noise)
-            style = style if self.truncation_psi == 1 else self.w_avg.lerp(style, self.truncation_psi)
+            style = self.map(noise, classes)
+            if self.truncation_psi != 1:
+                style = (self.w_avg if classes is None else self.w_avg[classes]).lerp(style, self.truncation_psi)
             return style[:, None].expand(-1, self.num_ws, -1)
-        first, second = self.map(torch.cat([noise, torch.randn_like(noise)]))[:, None].chunk(2)
+        both = torch.cat([noise, torch.randn_like(noise)]), None if classes is None else classes.repeat(2)
+        first, second = self.map(*both)[:, None].chunk(2)
         shape, device = (noise.shape[0], 1, 1), noise.device
         later = torch.arange(self.num_ws, device=device)[:, None] >= torch.randint(1, self.num_ws, shape, device=device)
         return torch.where(later & (torch.rand(shape, device=device) < self.mixing), second, first)
@@ -141,40 +188,75 @@ class Generator(nn.Module):
         return image
 
 
-class _Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+class _Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, settings: StyleGan2Settings) -> None:
         super().__init__()
-        self.conv = Conv(inputs, inputs, 3)
+        self.conv, self.clamp = Conv(inputs, inputs, 3), settings.conv_clamp
         self.down = nn.Sequential(LowPass(inputs, padding=2), Conv(inputs, outputs, 3, stride=2))
-        self.skip = nn.Sequential(LowPass(inputs, padding=1, stride=2), Conv(inputs, outputs, 1, bias=False))
+        self.skip = None
+        if settings.discriminator == "resnet":
+            self.skip = nn.Sequential(LowPass(inputs, padding=1, stride=2), Conv(inputs, outputs, 1, bias=False))
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate(self.down(activate(self.conv(x))), math.sqrt(0.5)) + self.skip(x) * math.sqrt(0.5)
+        halved = self.down(activate(self.conv(x), clamp=self.clamp))
+        if self.skip is None:
+            return activate(halved, clamp=self.clamp)
+        return activate(halved, math.sqrt(0.5), self.clamp) + self.skip(x) * math.sqrt(0.5)
 
 
 class Discriminator(nn.Module):
-    def __init__(self, channels: int, widths: dict[int, int]) -> None:
+    def __init__(
+        self,
+        channels: int,
+        widths: dict[int, int],
+        grid: Grid = (4, 4),
+        classes: int = 0,
+        settings: StyleGan2Settings = DEFAULT_SETTINGS,
+    ) -> None:
         super().__init__()
-        self.feature_count = widths[4]
+        self.feature_count, self.resolutions, self.clamp = widths[min(widths)], list(widths), settings.conv_clamp
         self.from_image = Conv(channels, widths[max(widths)], 1)
-        self.blocks = nn.Sequential(*(_Residual(widths[side], widths[side // 2]) for side in [*widths][:0:-1]))
-        self.minibatch_stddev = MinibatchStdDev()
+        self.blocks = nn.Sequential(*(_Block(widths[side], widths[side // 2], settings) for side in [*widths][:0:-1]))
+        self.minibatch_stddev = MinibatchStdDev(settings.stddev_group)
         self.conv = Conv(self.feature_count + 1, self.feature_count, 3)
-        self.dense = Linear(16 * self.feature_count, self.feature_count)
+        self.dense = Linear(math.prod(grid) * self.feature_count, self.feature_count)
+        self.projection = nn.Parameter(torch.zeros(classes, 2 * self.feature_count)) if classes else None
+        self._freeze(settings.freeze_d)
 
-    def forward(self, images: Tensor) -> Tensor:
-        x = activate(self.conv(self.minibatch_stddev(self.blocks(activate(self.from_image(images))))))
-        return activate(self.dense(x.permute(0, 2, 3, 1).flatten(1)))
+    def _freeze(self, count: int) -> None:
+        layers = [self.from_image, *(layer for layer in self.blocks.modules() if isinstance(layer, Conv))]
+        if count > len(layers):
+            raise UserError(f"stylegan2.freeze_d must be at most {len(layers)} at this size; got {count}")
+        for layer in layers[:count]:
+            layer.requires_grad_(False)
+
+    def forward(self, images: Tensor, classes: Tensor | None = None) -> Tensor:
+        x = self.blocks(activate(self.from_image(images), clamp=self.clamp))
+        x = activate(self.conv(self.minibatch_stddev(x)), clamp=self.clamp)
+        features = activate(self.dense(x.permute(0, 2, 3, 1).flatten(1)), clamp=self.clamp)
+        if self.projection is None:
+            return features
+        assert classes is not None
+        # Under a linear head this is a projection discriminator: a shared output plus one for the class.
+        gains, shifts = embedding(classes, self.projection).chunk(2, dim=1)
+        return (features * (1 + gains) + shifts).to(features.dtype)
 
 
 @register_model(
     "stylegan2",
-    sizes=(32, 64, 128, 256, 512, 1024),
-    settings=("penalty.generator_lcnn", "penalty.path_length"),
+    sizes=GridSizes(32, 1024),
+    settings=("model.conditional", "penalty.generator_lcnn", "penalty.path_length"),
     tuned=True,
     prepare_head=equalise,
 )
 def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
-    model, settings, (channels, size, _) = spec.config.model, spec.config.stylegan2, spec.shape
-    widths = channels_by_side(size, model.width, settings.wide_up_to)
-    return Generator(spec.latent, channels, widths, model.depth, settings.mixing), Discriminator(channels, widths)
+    model, settings, (channels, height, width) = spec.config.model, spec.config.stylegan2, spec.shape
+    if settings.freeze_d and not spec.config.train.init_from:
+        raise UserError("stylegan2.freeze_d needs --init-from, or the frozen layers would stay random")
+    sides, grid = resolutions(height, width), base_grid(height, width)[:2]
+    every_width = channels_by_side(sides[-1], model.width, settings.wide_up_to)
+    widths = {side: every_width[side] for side in sides}
+    return (
+        Generator(spec.latent, channels, widths, model.depth, settings.mixing, grid, spec.classes, settings.conv_clamp),
+        Discriminator(channels, widths, grid, spec.classes, settings),
+    )

@@ -104,9 +104,10 @@ class MclGan(Adversarial):
 
         return r1_penalty(scores, self.real(real))
 
-    def path_length(self, noise: Tensor) -> Tensor:
+    def path_length(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
         half = noise[: max(1, len(noise) // 2)]  # The second derivative's memory would otherwise set the batch.
-        return self.networks["path_length"](path_lengths(self.generator, half), self.group)
+        lengths = path_lengths(self.generator, half, *self.classes(len(half), labels))
+        return self.networks["path_length"](lengths, self.group)
 
 
 @register_task("mcl")
@@ -155,8 +156,8 @@ class MclTask(Task):
         gan, penalty, regularisers = MclGan(context), context.config.penalty, []
         if penalty.path_length:
             gan.networks["path_length"] = PathLength()
-            settings = penalty.path_length, penalty.path_length_every
-            regularisers.append(lazy_phase("path_length", ("generator",), gan.draw_noise, gan.path_length, *settings))
+            parts = gan.draw_noise_and_labels, gan.path_length, penalty.path_length, penalty.path_length_every
+            regularisers.append(lazy_phase("path_length", ("generator",), *parts))
         judges = "discriminator", "head"
         if not gan.reuses_fakes:
             return gan.recipe(

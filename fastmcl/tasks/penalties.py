@@ -36,9 +36,9 @@ def r1_penalty(scores_of: Callable[[Tensor], list[Tensor]], real: Tensor) -> Ten
     return penalty
 
 
-def path_lengths(generator: Any, noise: Tensor) -> Tensor:
+def path_lengths(generator: Any, noise: Tensor, *classes: Tensor) -> Tensor:
     """How far each image moves, along a random direction, for a unit step of its styles."""
-    styles = generator.styles(noise)
+    styles = generator.styles(noise, *classes)
     images = generator.synthesise(styles)
     projection = (images * torch.randn_like(images)).sum() / math.sqrt(images.shape[2] * images.shape[3])
     (gradient,) = torch.autograd.grad(projection, styles, create_graph=True)

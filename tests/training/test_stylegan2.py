@@ -214,4 +214,5 @@ def test_derived_settings_survive_a_resume_and_truncation_narrows_the_samples(fa
         spreads.append(np.load("a.npy").std(axis=0).mean())
     assert spreads[0] > spreads[1] > 5 * spreads[2]
     generator, noise = load_generator("run"), torch.randn(2, 8)
-    assert torch.equal(generator(noise), generator(noise)) and not torch.equal(generator(noise), generator(noise, True))
+    assert torch.equal(generator(noise), generator(noise))
+    assert not torch.equal(generator(noise), generator(noise, fresh_noise=True))
