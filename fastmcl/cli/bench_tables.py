@@ -102,8 +102,9 @@ def print_step(results: dict[str, Any]) -> None:
             repaid = "never repaid" if steps is None else f"repaid after {steps:,} steps"
             say(f"Against {eager[0]}, the compile time is {repaid}.")
         say("")
+    size = "×".join(map(str, sides)) if isinstance(sides := settings["data.size"], list | tuple) else sides
     say(
-        f"{settings['model.kind']} of width {settings['model.width']} at {settings['data.size']} px, "
+        f"{settings['model.kind']} of width {settings['model.width']} at {size} px, "
         f"{settings['train.batch']} real + {settings['train.latent_batch']} generated. fastmcl: {results['engine']}."
     )
     say(f"The matmul rate is {results['matmul_flops_per_second'] / 1e12:.3g} TFLOP/s.")

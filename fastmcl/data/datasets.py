@@ -22,6 +22,7 @@ from fastmcl.data.array_files import read_array
 from fastmcl.data.cache import cache_key
 from fastmcl.data.decode import Progress, decode_into
 from fastmcl.data.digests import array_digest
+from fastmcl.data.frame import Frame
 from fastmcl.data.keys import LABEL_KEYS, choose_key
 from fastmcl.data.labels import labels_from_list
 from fastmcl.data.load import write_points
@@ -209,7 +210,8 @@ def store_dataset(
         if points:
             write_points(source, samples)
         else:
-            outcome = decode_into(samples, source, settings.size, settings.channels, settings, progress)
+            frame = Frame.of(settings.size, settings.channels, settings)
+            outcome = decode_into(samples, source, frame, settings, progress)
             account.lines += outcome.lines
             account.warnings, skipped = outcome.warnings, outcome.skipped
             account.skip(outcome.reasons)

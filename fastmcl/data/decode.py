@@ -1,6 +1,7 @@
 """Decoding a whole set on every core, into a .npy file, in memory that does not grow with the set."""
 
 import itertools
+import math
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,8 @@ import numpy as np
 
 from fastmcl.config.data import DataSettings
 from fastmcl.data.account import MAX_NAMED, Account, tally
+from fastmcl.data.crop_loss import CropLoss
+from fastmcl.data.frame import Frame
 from fastmcl.data.picture_formats import UnreadablePicture
 from fastmcl.data.pictures import Decoded, decode_picture
 from fastmcl.data.ranges import BYTES, SENSOR_WHITES, Extent, Ranges
@@ -67,7 +70,7 @@ def _chunks(items: Iterable[Item], length: int) -> Iterator[list[Item]]:
 
 
 def _decode_all(
-    source: Source, wanted: np.ndarray, size: int, channels: int, ranges: Ranges, progress: Progress
+    source: Source, wanted: np.ndarray, frame: Frame, ranges: Ranges, progress: Progress
 ) -> Iterator[Decoded | str]:
     """Pixels, or the reason for their absence, in order. Pillow frees the GIL, so threads are enough."""
 
@@ -77,7 +80,7 @@ def _decode_all(
     def attempt(item: Item) -> Decoded | str:
         try:
             with item.opened() as picture:
-                return decode_picture(picture, size, channels, ranges)
+                return decode_picture(picture, frame, ranges)
         except (OSError, UnreadablePicture) as error:
             return f"{item.name}: {getattr(error, 'strerror', None) or error}"
 
@@ -115,19 +118,20 @@ def _note_range(account: Account, extent: Extent, count: int, ranges: Ranges) ->
 class _Decoding:
     """A first pass takes each type of value at its likeliest range. A second redoes those that had another."""
 
-    def __init__(self, source: Source, size: int, channels: int, settings: DataSettings, progress: Progress) -> None:
-        self._source, self._size, self._channels, self._progress = source, size, channels, progress
+    def __init__(self, source: Source, frame: Frame, settings: DataSettings, progress: Progress) -> None:
+        self._source, self._frame, self._progress = source, frame, progress
         self._max_skipped = settings.max_skipped
         self._ranges = Ranges(None if settings.range == "auto" else settings.range)
         self.count = len(source)
         self._skipped: dict[int, str] = {}
         self._changes: Counter[str] = Counter()
+        self._crop_loss = CropLoss(frame)
         self._extents: dict[str, Extent] = {}
         self._holders: dict[str, np.ndarray] = {}
         """For each type of value, which images have it."""
 
     def _decoded(self, wanted: np.ndarray) -> Iterator[tuple[int, Decoded | str]]:
-        results = _decode_all(self._source, wanted, self._size, self._channels, self._ranges, self._progress)
+        results = _decode_all(self._source, wanted, self._frame, self._ranges, self._progress)
         return zip(map(int, np.flatnonzero(wanted)), results, strict=True)
 
     def _first_pass(self, file: BinaryIO, wanted: np.ndarray) -> None:
@@ -140,6 +144,7 @@ class _Decoding:
                 continue
             file.write(result.pixels.tobytes())
             self._changes.update(result.changes)
+            self._crop_loss.add(result.aspect)
             if extent := result.extent:
                 if extent.kind not in self._extents:
                     self._extents[extent.kind], self._holders[extent.kind] = extent, np.zeros(self.count, bool)
@@ -169,7 +174,7 @@ class _Decoding:
         if self.count == 0:
             raise UserError(f"{self._source.path} is empty")
         kept = np.ones(self.count, bool) if wanted is None else wanted.copy()
-        shape = (self._size, self._size, self._channels)
+        shape = self._frame.shape
         write_npy_header(file, (0, *shape))
         start = file.tell()
         self._first_pass(file, kept)
@@ -191,21 +196,21 @@ class _Decoding:
             _note_range(account, extent, int(self._holders[kind].sum()), self._ranges)
         if self._changes:
             account.add("changed", tally(self._changes))
+        self._crop_loss.note(account)
         return account.lines, account.warnings
 
 
 def decode_into(
     path: Path,
     source: Source,
-    size: int,
-    channels: int,
+    frame: Frame,
     settings: DataSettings,
     progress: Progress,
     wanted: np.ndarray | None = None,
 ) -> Outcome:
     """Write the readable images as uint8 NHWC: all of them, or those that the mask `wanted` marks."""
-    decoding = _Decoding(source, size, channels, settings, progress)
-    needed = decoding.count * size * size * channels
+    decoding = _Decoding(source, frame, settings, progress)
+    needed = decoding.count * math.prod(frame.shape)
     require_disk_space(path, needed, "the decoded images", "lower data.size, or use another disk")
     # Pillow's remarks on odd metadata name no file.
     with atomic_file(path) as file, warnings.catch_warnings(action="ignore"):

@@ -12,11 +12,12 @@ import numpy as np
 from fastmcl.config.data import DataSettings, Size
 from fastmcl.data.account import Account
 from fastmcl.data.array_files import read_array
-from fastmcl.data.arrays import release_pages
+from fastmcl.data.arrays import release_pages, slices
 from fastmcl.data.cache import cache_folder as cache_folder
 from fastmcl.data.cache import cache_key, made_once
 from fastmcl.data.decode import Outcome, Progress, check_skipped, decode_into, write_npy_header
 from fastmcl.data.digests import array_digest, mapped_digest
+from fastmcl.data.frame import Frame, has_stray_hidden_colour
 from fastmcl.data.labels import Labels
 from fastmcl.data.ranges import BYTES, Ranges
 from fastmcl.data.sentences import cached_embeddings
@@ -152,14 +153,21 @@ def load_points(
     return samples
 
 
-def _already_packed(source: Source, size: int, channels: int, settings: DataSettings) -> np.ndarray | None:
+def _hides_colours(array: np.ndarray, source: Source, cache: Path) -> bool:
+    record = cache / "decoded" / f"{cache_key([DECODER_VERSION, 'hidden colours', *source.version()])}.json"
+    return bool(made_once(record, lambda: any(map(has_stray_hidden_colour, slices(array)))))
+
+
+def _already_packed(source: Source, frame: Frame, settings: DataSettings, cache: Path) -> np.ndarray | None:
     array = source.mapped()
-    if array is None or array.dtype != np.uint8 or array.shape[1:] != (size, size, channels):
+    if array is None or array.dtype != np.uint8 or array.shape[1:] != frame.shape:
         return None
     ranges = Ranges(None if settings.range == "auto" else settings.range)
     if extent := source.extent():
         ranges.choose(extent, str(source.path))
-    return array if array.flags.c_contiguous and ranges.of("uint8") == BYTES else None
+    if not array.flags.c_contiguous or ranges.of("uint8") != BYTES:
+        return None
+    return None if frame.keeps_alpha and _hides_colours(array, source, cache) else array
 
 
 def _report(account: Account, outcome: Outcome, rest: str = "") -> None:
@@ -175,10 +183,10 @@ def _kept(outcome: Outcome, wanted: np.ndarray | None) -> np.ndarray:
 
 
 def pack_images(
-    source: Source, out: Path, size: int, channels: int, progress: Progress, settings: DataSettings = AUTOMATIC
+    source: Source, out: Path, size: Size, channels: int, progress: Progress, settings: DataSettings = AUTOMATIC
 ) -> Samples:
     """Decode a set into the .npy file `out`."""
-    outcome = decode_into(out, source, size, channels, settings, progress)
+    outcome = decode_into(out, source, Frame.of(size, channels, settings), settings, progress)
     _report(source.account, outcome)
     return _samples(source, read_array(out), _kept(outcome, None), _labels(source, lambda: outcome.count, ""))
 
@@ -187,11 +195,15 @@ def pack_images(
 class ImageLoader:
     """Turns any source into samples of one size."""
 
-    size: int
+    size: Size
     channels: int
     cache: Path
     progress: Progress
     settings: DataSettings = AUTOMATIC
+
+    @property
+    def _frame(self) -> Frame:
+        return Frame.of(self.size, self.channels, self.settings)
 
     def images(self, source: Source, labels_for: str = "") -> Samples:
         """`labels_for` names the setting that needs labels, if one does. Images without one are then left out."""
@@ -221,7 +233,7 @@ class ImageLoader:
 
     def _decoded(self, source: Source, wanted: np.ndarray | None, labels: Labels | None) -> tuple[Samples, np.ndarray]:
         """The samples, and the mask of the source's images that are among them."""
-        packed = _already_packed(source, self.size, self.channels, self.settings) if wanted is None else None
+        packed = _already_packed(source, self._frame, self.settings, self.cache) if wanted is None else None
         if packed is None:
             array, outcome = self._through_cache(source, wanted)
             kept = _kept(outcome, wanted)
@@ -236,11 +248,11 @@ class ImageLoader:
 
     def _through_cache(self, source: Source, wanted: np.ndarray | None) -> tuple[np.ndarray, Outcome]:
         left_out = [] if wanted is None else np.flatnonzero(~wanted).tolist()
-        choices = (DECODER_VERSION, self.size, self.channels, self.settings.range, left_out)
+        choices = (DECODER_VERSION, *self._frame.cache_parts(), self.settings.range, left_out)
         pixels = self.cache / "decoded" / f"{cache_key(itertools.chain(choices, source.version()))}.npy"
 
         def decode() -> dict[str, object]:
-            outcome = decode_into(pixels, source, self.size, self.channels, self.settings, self.progress, wanted)
+            outcome = decode_into(pixels, source, self._frame, self.settings, self.progress, wanted)
             outcome.digest = array_digest(read_array(pixels))
             return asdict(outcome)
 

@@ -1,4 +1,4 @@
-"""One picture, as a file or an array, to the square of pixels that training sees."""
+"""One picture, as a file or an array, to the pixels that training sees."""
 
 import io
 from typing import BinaryIO, NamedTuple
@@ -6,6 +6,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
+from fastmcl.data.frame import Frame, framed
 from fastmcl.data.picture_formats import UnreadablePicture, is_deep_colour, levels_only, low_bytes, opened
 from fastmcl.data.ranges import SIXTEEN_BITS, Extent, Ranges, to_bytes
 
@@ -19,6 +20,8 @@ class Decoded(NamedTuple):
     """What was done to the picture, in words that follow a count."""
     extent: Extent | None
     """Of its values, unless it is an 8-bit picture file."""
+    aspect: float
+    """Its own width over its height."""
 
 
 def _finite_extent(levels: np.ndarray) -> Extent:
@@ -34,26 +37,37 @@ def _in_place_of(image: Image.Image, pixels: np.ndarray) -> Image.Image:
     return result
 
 
+def _with_alpha(pixels: np.ndarray, is_opaque: np.ndarray) -> np.ndarray:
+    return np.dstack([pixels, is_opaque * np.uint8(255)])
+
+
 def _grey_to_bytes(image: ImageFile.ImageFile, ranges: Ranges) -> tuple[Image.Image, Extent | None]:
     """Pillow clips deep grey instead of scaling it, and compares a transparent grey at the wrong depth."""
     stored = image.tile[0].args if image.tile else None
     levels = np.asarray(image)
     extent = None if image.mode == "L" else _finite_extent(levels)
-    grey = levels.copy() if extent is None else to_bytes(levels, ranges.of(extent.kind))
+    grey = levels if extent is None else to_bytes(levels, ranges.of(extent.kind))
     if "transparency" in image.info:
-        grey[levels == image.info["transparency"] * {"L;2": 85, "L;4": 17}.get(str(stored), 1)] = 255
+        grey = _with_alpha(grey, levels != image.info["transparency"] * {"L;2": 85, "L;4": 17}.get(str(stored), 1))
     return _in_place_of(image, grey), extent
 
 
-def _colour_to_bytes(image: ImageFile.ImageFile, file: BinaryIO, ranges: Ranges) -> tuple[Image.Image, Extent]:
+def _colour_to_bytes(
+    image: ImageFile.ImageFile, file: BinaryIO, ranges: Ranges, keeps_alpha: bool
+) -> tuple[Image.Image, Extent]:
     """Pillow keeps the high byte of 16-bit colour, which is right only if the values fill all 16 bits."""
-    if "transparency" in image.info:
-        image.info["transparency"] = tuple(level >> 8 for level in image.info["transparency"])  # As its pixels will be.
+    if clear := image.info.get("transparency"):
+        image.info["transparency"] = tuple(level >> 8 for level in clear)  # As its pixels will be.
     high = np.asarray(image).astype(np.uint16)
     fills = ranges.of("uint16") == SIXTEEN_BITS
     # The low bytes cost a second decoding, and a bright picture shows the depth without them.
     levels = high * 257 if fills and high.max() >= 64 else high << 8 | low_bytes(file)
-    return image if fills else _in_place_of(image, to_bytes(levels, ranges.of("uint16"))), Extent.of(levels)
+    if fills:
+        return image, Extent.of(levels)
+    pixels = to_bytes(levels, ranges.of("uint16"))
+    if clear and keeps_alpha:  # Laying these on white would change the fingerprints of sets in use.
+        pixels = _with_alpha(pixels, (levels != clear).any(2))
+    return _in_place_of(image, pixels), Extent.of(levels)
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
@@ -68,47 +82,37 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return image
 
 
-def _as_shown(image: Image.Image, profile: bytes | None, changes: list[str]) -> Image.Image:
+def _as_shown(image: Image.Image, profile: bytes | None, changes: list[str]) -> tuple[Image.Image, Image.Image | None]:
+    """Its colours, and its alpha unless it is opaque."""
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "CMYK":
         changes.append("converted from CMYK")
     if not image.has_transparency_data:
-        return _to_srgb(image.convert("RGB") if image.mode == "P" else image, profile)
+        return _to_srgb(image.convert("RGB") if image.mode == "P" else image, profile), None
     rgba = image.convert("RGBA")
     alpha = rgba.getchannel("A")
-    if alpha.getextrema()[0] != 255:
+    return _to_srgb(rgba.convert("RGB"), profile), None if alpha.getextrema()[0] == 255 else alpha
+
+
+def _decoded(
+    image: Image.Image, alpha: Image.Image | None, frame: Frame, changes: list[str], extent: Extent | None
+) -> Decoded:
+    if alpha is not None and frame.keeps_alpha:
+        image.putalpha(alpha)
+    elif alpha is not None:
         changes.append("laid on white")
-    white = Image.new("RGB", rgba.size, "white")
-    white.paste(_to_srgb(rgba.convert("RGB"), profile), mask=alpha)
-    return white
+        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    pixels = framed(image, frame, "black" if alpha is None else "white", changes)
+    return Decoded(pixels, changes, extent, image.width / image.height)
 
 
-def _fit(image: Image.Image, size: int, channels: int, changes: list[str]) -> np.ndarray:
-    mode = "L" if channels == 1 else "RGB"
-    if (Image.getmodebase(image.mode) == "L") != (channels == 1):
-        changes.append("turned grey" if channels == 1 else "turned from grey to RGB")
-    image = image if image.mode == mode else image.convert("RGB").convert(mode)
-    if image.size != (size, size):
-        side = min(image.size)
-        if image.width != image.height:
-            changes.append("cropped to the central square")
-        if side != size:
-            changes.append("shrunk" if side > size else "enlarged")
-        # A whole-pixel crop, so that a picture whose short side already fits is not blurred.
-        left, top = (image.width - side) // 2, (image.height - side) // 2
-        image = image.resize((size, size), Image.Resampling.LANCZOS, box=(left, top, left + side, top + side))
-    return np.asarray(image).reshape(size, size, channels)
-
-
-def _decode_levels(levels: np.ndarray, size: int, channels: int, ranges: Ranges) -> Decoded:
+def _decode_levels(levels: np.ndarray, frame: Frame, ranges: Ranges) -> Decoded:
     extent = _finite_extent(levels)
     pixels = to_bytes(levels, ranges.of(extent.kind))
-    image, changes = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), []
-    if image.mode == "RGBA":
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        changes.append("laid on white")
-    return Decoded(_fit(image, size, channels, changes), changes, extent)
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., :3])
+    is_opaque = pixels.shape[2] < 4 or pixels[..., 3].min() == 255
+    return _decoded(image, None if is_opaque else Image.fromarray(pixels[..., 3]), frame, [], extent)
 
 
 def picture_shape(picture: BinaryIO | np.ndarray) -> tuple[int, ...]:
@@ -121,12 +125,12 @@ def picture_shape(picture: BinaryIO | np.ndarray) -> tuple[int, ...]:
         return image.height, image.width, 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
-def decode_picture(picture: BinaryIO | np.ndarray, size: int, channels: int, ranges: Ranges) -> Decoded:
-    """A file as a viewer shows it, or an HWC array, resized on its short side and centre-cropped."""
+def decode_picture(picture: BinaryIO | np.ndarray, frame: Frame, ranges: Ranges) -> Decoded:
+    """A file as a viewer shows it, or an HWC array, fitted to the frame."""
     if isinstance(picture, np.ndarray):
-        return _decode_levels(picture, size, channels, ranges)
+        return _decode_levels(picture, frame, ranges)
     if (levels := levels_only(picture)) is not None:
-        return _decode_levels(levels, size, channels, ranges)
+        return _decode_levels(levels, frame, ranges)
     with opened(picture) as stored:
         changes = ["cut to the first frame"] if getattr(stored, "is_animated", False) else []
         image: Image.Image = stored
@@ -134,6 +138,5 @@ def decode_picture(picture: BinaryIO | np.ndarray, size: int, channels: int, ran
         if stored.mode.startswith(("I", "F")) or (stored.mode == "L" and "transparency" in stored.info):
             image, extent = _grey_to_bytes(stored, ranges)
         elif is_deep_colour(stored):
-            image, extent = _colour_to_bytes(stored, picture, ranges)
-        shown = _as_shown(image, stored.info.get("icc_profile"), changes)
-        return Decoded(_fit(shown, size, channels, changes), changes, extent)
+            image, extent = _colour_to_bytes(stored, picture, ranges, frame.keeps_alpha)
+        return _decoded(*_as_shown(image, stored.info.get("icc_profile"), changes), frame, changes, extent)

@@ -16,7 +16,7 @@ from fastmcl.data.download import downloaded
 from fastmcl.data.load import ImageLoader, Samples, cache_folder, load_points, spread
 from fastmcl.data.ring import ring_points
 from fastmcl.data.source import Source
-from fastmcl.data.sources import AUTOMATIC, find_source
+from fastmcl.data.sources import find_source
 from fastmcl.data.stacked import stacked
 from fastmcl.errors import UserError
 
@@ -47,7 +47,8 @@ class FileReader:
 
     def _settings(self, path: Path) -> DataSettings:
         """A set from Python was read by the user's settings as it was stored, and they must not apply twice."""
-        return AUTOMATIC if came_from_python(path, self._data) else self._data
+        data = self._data
+        return DataSettings(fit=data.fit, resample=data.resample) if came_from_python(path, data) else data
 
     def _opened(self, path: Path) -> tuple[ImageLoader, Source]:
         settings = self._settings(path)

@@ -29,6 +29,7 @@ def grid(images: np.ndarray, columns: int | None = None) -> np.ndarray:
     columns = columns or math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
     cells = np.full((rows * columns, height + 1, width + 1, channels), 128, np.uint8)
+    cells[..., 3:] = 255  # The lines are opaque.
     cells[:count, :height, :width] = images
     sheet = cells.reshape(rows, columns, *cells.shape[1:]).swapaxes(1, 2)
     return sheet.reshape(rows * (height + 1), columns * (width + 1), channels)[:-1, :-1]
@@ -67,7 +68,8 @@ def rows_sheet(images: np.ndarray, conditions: np.ndarray) -> bytes:
 
 def sheet_count(shape: tuple[int, ...]) -> int:
     """How many samples a run's own sheets show."""
-    return 2048 if len(shape) == 1 else 100 if shape[1] <= 64 else 36 if shape[1] <= 256 else 9
+    pixels = math.prod(shape[1:])
+    return 2048 if len(shape) == 1 else 100 if pixels <= 64**2 else 36 if pixels <= 256**2 else 9
 
 
 def _write_array(batches: Iterable[np.ndarray], count: int, path: Path) -> None:

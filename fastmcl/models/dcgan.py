@@ -1,4 +1,4 @@
-"""DCGAN (Radford et al., 2016) for square images whose side is a power of two from 16."""
+"""DCGAN (Radford et al., 2016) for images whose height and width are a base grid times a power of two."""
 
 from itertools import pairwise
 from typing import cast
@@ -7,16 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from fastmcl.config.data import Size, height_and_width
 from fastmcl.layers.sequential import FusedSequential
+from fastmcl.models.grid import GridSizes, base_grid
 from fastmcl.models.registry import ModelSpec, register_model
 
-BASE_SIDE = 4
 CLASS_CODE = 64
 
 
-def _stage_channels(size: int, width: int) -> list[int]:
-    """Channels at half the image's side, a quarter, and so on down to 4×4."""
-    return [width * min(2**stage, 8) for stage in range((size // BASE_SIDE).bit_length() - 1)]
+def _stage_channels(doublings: int, width: int) -> list[int]:
+    """Channels at half the image's size, a quarter, and so on down to the base grid."""
+    return [width * min(2**stage, 8) for stage in range(doublings)]
 
 
 def _initialise(module: nn.Module) -> None:
@@ -36,14 +37,16 @@ def _class_codes(classes: int, learned: bool) -> nn.Embedding:
 
 class Generator(nn.Module):
     def __init__(
-        self, latent: int, size: int, channels: int, width: int, classes: int = 0, learned_code: bool = False
+        self, latent: int, size: Size, channels: int, width: int, classes: int = 0, learned_code: bool = False
     ) -> None:
         super().__init__()
         self.latent = latent
         self.class_codes = _class_codes(classes, learned_code) if classes else None
-        stages = _stage_channels(size, width)[::-1]
+        self.rows, self.columns, doublings = base_grid(*height_and_width(size))
+        stages = _stage_channels(doublings, width)[::-1]
         # The usual transposed convolution of a 1×1 input is this matrix product.
-        self.project = nn.Linear(latent + (CLASS_CODE if classes else 0), stages[0] * BASE_SIDE**2, bias=False)
+        base_features = stages[0] * self.rows * self.columns
+        self.project = nn.Linear(latent + (CLASS_CODE if classes else 0), base_features, bias=False)
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise([*stages, channels]):
             layers += [nn.BatchNorm2d(inputs), nn.ReLU(), nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)]
@@ -57,16 +60,17 @@ class Generator(nn.Module):
     def pre_activation(self, noise: Tensor, classes: Tensor | None = None) -> Tensor:
         if self.class_codes is not None:
             noise = torch.cat([noise, self.class_codes(classes)], 1)
-        base = self.project(noise).unflatten(1, (BASE_SIDE, BASE_SIDE, -1)).permute(0, 3, 1, 2)
+        base = self.project(noise).unflatten(1, (self.rows, self.columns, -1)).permute(0, 3, 1, 2)
         # The NHWC view would make every later layer channels-last, so it follows the weights' layout.
         return self.layers(base.contiguous() if cast(Tensor, self.layers[2].weight).is_contiguous() else base)
 
 
 class Discriminator(nn.Module):
-    def __init__(self, size: int, channels: int, width: int, batch_norm: bool = True, classes: int = 0) -> None:
+    def __init__(self, size: Size, channels: int, width: int, batch_norm: bool = True, classes: int = 0) -> None:
         super().__init__()
-        stages = _stage_channels(size, width)
-        self.feature_count = stages[-1] * BASE_SIDE**2
+        rows, columns, doublings = base_grid(*height_and_width(size))
+        stages = _stage_channels(doublings, width)
+        self.feature_count = stages[-1] * rows * columns
         self.takes_joint_batch = batch_norm  # Spectral norm takes a power iteration at each call, so it keeps two.
         self.class_gains = nn.Embedding(classes, self.feature_count) if classes else None
         layers: list[nn.Module] = []
@@ -88,18 +92,19 @@ class Discriminator(nn.Module):
 
 
 def _discriminator(spec: ModelSpec) -> nn.Module:
-    model = spec.config.model
-    return Discriminator(spec.shape[1], spec.shape[0], model.width, not model.spectral_norm, spec.classes)
+    model, (channels, height, width) = spec.config.model, spec.shape
+    return Discriminator((height, width), channels, model.width, not model.spectral_norm, spec.classes)
 
 
 @register_model(
     "dcgan",
-    sizes=(16, 32, 64, 128, 256),
+    sizes=GridSizes(16, 256),
     settings=("model.conditional", "model.spectral_norm", "penalty.generator_lcnn", "train.recipe"),
     tuned=True,
     discriminator=_discriminator,
 )
 def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
-    model, (channels, size, _) = spec.config.model, spec.shape
-    generator = Generator(spec.latent, size, channels, model.width, spec.classes, model.class_code == "learned")
+    model, (channels, height, width) = spec.config.model, spec.shape
+    learned_code = model.class_code == "learned"
+    generator = Generator(spec.latent, (height, width), channels, model.width, spec.classes, learned_code)
     return generator, _discriminator(spec)

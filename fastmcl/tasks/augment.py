@@ -13,29 +13,40 @@ SIGNAL_WEIGHT = 0.25
 
 
 def _coloured(images: Tensor, brightness: Tensor, saturation: Tensor, contrast: Tensor) -> Tensor:
-    """Each change is `[N, 1, 1, 1]`, and 0 changes nothing."""
+    """Each change is `[N, 1, 1, 1]`, and 0 changes nothing. Alpha is no colour, and stays as it is."""
+    if images.shape[3] == 4:
+        return torch.cat([_coloured(images[..., :3], brightness, saturation, contrast), images[..., 3:]], 3)
     images = images + saturation * (images - images.mean(3, keepdim=True))
     return images + contrast * (images - images.mean((1, 2, 3), keepdim=True)) + brightness
 
 
+def _positions(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pixel's row and column, to broadcast against NHWC."""
+    rows, columns = (torch.arange(side, device=images.device) for side in images.shape[1:3])
+    return rows[:, None, None], columns[:, None]
+
+
+def _shift(amount: Tensor, reach: int) -> Tensor:
+    """From [0, 1) to whole pixels, up to `reach` either way."""
+    return (amount * (2 * reach + 1)).long() - reach
+
+
 def _moved(images: Tensor, down: Tensor, right: Tensor, flipped: Tensor) -> Tensor:
     """Whole pixels, with grey moving in. A gather, because grid_sample lacks a second derivative."""
-    side = images.shape[1]
-    positions = torch.arange(side, device=images.device)
-    rows, columns = positions[:, None, None] - down, positions[:, None] - right
-    inside = (rows >= 0) & (rows < side) & (columns >= 0) & (columns < side)
-    sources = rows % side * side + torch.where(flipped, side - 1 - columns, columns) % side
+    (height, width), (rows, columns) = images.shape[1:3], _positions(images)
+    rows, columns = rows - down, columns - right
+    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    sources = rows % height * width + torch.where(flipped, width - 1 - columns, columns) % width
     return (
         images.flatten(1, 2).gather(1, sources.flatten(1, 2).expand(-1, -1, images.shape[3])).view_as(images) * inside
     )
 
 
 def _cut(images: Tensor, row: Tensor, column: Tensor, chosen: Tensor) -> Tensor:
-    """Grey out a square of half the side, whose centre is given as a fraction of the side."""
-    positions = (torch.arange(images.shape[1], device=images.device) + 0.5) / images.shape[1]
-    return images * ~(
-        chosen & ((positions[:, None, None] - row).abs() < 0.25) & ((positions[:, None] - column).abs() < 0.25)
-    )
+    """Grey out a box of half the height and half the width, whose centre is given as fractions of them."""
+    (height, width), (rows, columns) = images.shape[1:3], _positions(images)
+    down, across = (rows + 0.5) / height - row, (columns + 0.5) / width - column
+    return images * ~(chosen & (down.abs() < 0.25) & (across.abs() < 0.25))
 
 
 class Augmenter(nn.Module):
@@ -59,8 +70,8 @@ class Augmenter(nn.Module):
             brightness, saturation, contrast = (amounts[:3] - 0.5) * chosen[:3]
             x = _coloured(x, brightness, 2 * saturation, contrast)
         if self.translation or self.flip:
-            reach = images.shape[2] // 8 if self.translation else 0
-            down, right = ((amounts[3:5] * (2 * reach + 1)).long() - reach) * chosen[3]
+            reach_down, reach_right = (side // 8 if self.translation else 0 for side in images.shape[2:])
+            down, right = _shift(amounts[3], reach_down) * chosen[3], _shift(amounts[4], reach_right) * chosen[3]
             x = _moved(x, down, right, chosen[4] & (amounts[5] < (0.5 if self.flip else 0.0)))
         if self.cutout:
             x = _cut(x, amounts[6], amounts[7], chosen[5])

@@ -68,7 +68,7 @@ def test_scaling(fastmcl, monkeypatch):
         (["loss", "--shape", "64x128"], "--shape takes REAL,FAKE,F,M,DTYPE"),
         (["loss", "--shape", "1,1,1,300,bf16"], "M must be at most 256"),
         (["step", "--row", "fast"], "--row must be one of"),
-        (["step", "--size", 48], "data.size must be"),
+        (["step", "--size", 50], "data.size must be"),
         (["scaling", "--ranks", 3], "does not divide among 3 ranks"),
     ],
 )

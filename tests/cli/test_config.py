@@ -28,7 +28,7 @@ MINE = 'base = "ring"\n\n# Größer\n[model]\nheads = 5\n'
         (["ring", "--device", "cpu", "--set", "engine.cuda_graph=true"], "engine.cuda_graph needs a CUDA device"),
         (["ring", "--nproc", "3"], "256 does not divide among 3 ranks"),
         (["ring", "--init-from", "absent"], "absent does not exist"),
-        (["mnist", "--set", "data.size=28"], "data.size must be"),
+        (["mnist", "--set", "data.size=30"], "data.size must be"),
         (["mnist", "--data", "absent"], "absent does not exist"),
         (["celeba"], "give --data PATH"),
         (["--resume", "absent"], "there is no run in absent"),

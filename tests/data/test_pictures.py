@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fastmcl.data.frame import Frame
 from fastmcl.data.picture_formats import UnreadablePicture
 from fastmcl.data.pictures import decode_picture
 from fastmcl.data.ranges import Ranges
@@ -17,7 +18,7 @@ PICTURE = QUARTERS.repeat(16, 0).repeat(16, 1)
 def decoded(image, format="PNG", size=32, channels=3, **options):
     file = io.BytesIO()
     (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(file, format, **options)
-    return decode_picture(file, size, channels, Ranges()).pixels.astype(int)
+    return decode_picture(file, Frame(size, size, channels), Ranges()).pixels.astype(int)
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP", "JPEG"])
@@ -64,4 +65,4 @@ def test_a_huge_picture_is_refused_from_its_header(side):
 
     header = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
     with pytest.raises(UnreadablePicture, match="past the limit of 80 megapixels"):
-        decode_picture(io.BytesIO(header + chunk(b"IDAT", b"")), 32, 3, Ranges())
+        decode_picture(io.BytesIO(header + chunk(b"IDAT", b"")), Frame(32, 32, 3), Ranges())

@@ -67,3 +67,23 @@ def test_it_falls_when_real_and_fake_look_alike_however_high_the_experts_score()
         for _ in range(20):
             gan.adapt_augmentation(head, *torch.randn(2, 8, head.in_features))
         assert gan.augmenter.probability.item() == pytest.approx(0.5 - 20 * 8 / 2000)
+
+
+def test_each_side_of_a_wide_image_has_its_own_reach():
+    image = torch.rand(1, 4, 8, 16) + 1
+    images, padded = image.expand(300, -1, -1, -1), torch.nn.functional.pad(image, (2, 2, 1, 1))
+    shifted = torch.cat([padded[..., y : y + 8, x : x + 16] for y in range(3) for x in range(5)])
+    assert torch.equal(only("translation")(images).unique(dim=0), shifted.unique(dim=0))
+    assert torch.equal(only("flip")(images).unique(dim=0), torch.cat([image, image.flip(3)]).unique(dim=0))
+    cut = only("cutout")(images)[:, 0] == 0
+    assert (cut.sum(1).max(), cut.sum(2).max()) == (4, 8)
+
+
+def test_colour_changes_neither_touch_alpha_nor_depend_on_it():
+    def coloured(images):
+        torch.manual_seed(0)
+        return only("colour")(images)
+
+    images = torch.randn(5, 4, 8, 8)
+    assert torch.equal(coloured(images)[:, 3], images[:, 3])
+    torch.testing.assert_close(coloured(images)[:, :3], coloured(images[:, :3]))

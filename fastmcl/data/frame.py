@@ -1,0 +1,121 @@
+"""Bringing a picture of any size and colours to the height, width and channels that training sees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from fastmcl.config.data import DataSettings, Fit, Resample, Size, height_and_width
+
+HIDDEN_COLOUR = 128
+"""Under a clear pixel. Files keep anything there, and the discriminator must not judge what nobody can see."""
+FILTERS = {"lanczos": Image.Resampling.LANCZOS, "nearest": Image.Resampling.NEAREST}
+
+Box = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True)
+class Frame:
+    height: int
+    width: int
+    channels: int
+    fit: Fit = "crop"
+    resample: Resample = "lanczos"
+
+    @staticmethod
+    def of(size: Size, channels: int, settings: DataSettings) -> "Frame":
+        return Frame(*height_and_width(size), channels, settings.fit, settings.resample)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+    @property
+    def keeps_alpha(self) -> bool:
+        return self.channels == 4
+
+    def cache_parts(self) -> list[object]:
+        """A cropped square has the key that it had before there was a choice."""
+        chosen = [] if (self.fit, self.resample) == ("crop", "lanczos") else [self.fit, self.resample]
+        return [self.height if self.height == self.width else (self.height, self.width), self.channels, *chosen]
+
+
+def _largest_inside(outer: tuple[int, int], proportions: tuple[int, int]) -> Box:
+    """Centred, in whole pixels, so that a picture whose short side already fits is not blurred."""
+    (outer_width, outer_height), (across, down) = outer, proportions
+    width = max(1, min(outer_width, round(outer_height * across / down)))
+    height = max(1, min(outer_height, round(outer_width * down / across)))
+    left, top = (outer_width - width) // 2, (outer_height - height) // 2
+    return left, top, left + width, top + height
+
+
+def _size_of(box: Box) -> tuple[int, int]:
+    return box[2] - box[0], box[3] - box[1]
+
+
+def _resized_with_alpha(image: Image.Image, size: tuple[int, int], box: Box) -> Image.Image:
+    """Each colour counts by its alpha. Pillow does that in 8 bits, which leaves faint pixels in false colours."""
+
+    def resized(band: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(band).resize(size, Image.Resampling.LANCZOS, box))
+
+    alpha = np.asarray(image.getchannel("A"), np.float32)
+    coverage = resized(alpha)
+    colours = [resized(alpha * np.asarray(image.getchannel(band))) / np.maximum(coverage, 0.5) for band in "RGB"]
+    return Image.fromarray(np.rint(np.dstack([*colours, coverage])).clip(0, 255).astype(np.uint8))
+
+
+def _resized(image: Image.Image, size: tuple[int, int], box: Box, resample: Resample) -> Image.Image:
+    if size == _size_of(box):
+        return image.crop(box)
+    if image.mode == "RGBA" and resample == "lanczos":
+        return _resized_with_alpha(image, size, box)
+    return image.resize(size, FILTERS[resample], box)
+
+
+def _in_colours_of(frame: Frame, image: Image.Image, changes: list[str]) -> Image.Image:
+    """An opaque picture gets its alpha only once it has its size."""
+    if frame.keeps_alpha and image.mode == "RGBA":
+        return image
+    is_grey = frame.channels == 1
+    if (Image.getmodebase(image.mode) == "L") != is_grey:
+        changes.append("turned grey" if is_grey else "turned from grey to RGB")
+    if frame.keeps_alpha:
+        changes.append("with no transparency")
+    mode = "L" if is_grey else "RGB"
+    return image if image.mode == mode else image.convert("RGB").convert(mode)
+
+
+def _place(frame: Frame, size: tuple[int, int], changes: list[str]) -> tuple[Box, Box]:
+    """The part of the picture that is taken, and the part of the frame that it fills."""
+    target = frame.width, frame.height
+    whole, full = (0, 0, *size), (0, 0, *target)
+    taken = _largest_inside(size, target) if frame.fit == "crop" else whole
+    filled = _largest_inside(target, size) if frame.fit == "pad" else full
+    if taken != whole:
+        changes.append("cropped to the central square" if frame.height == frame.width else "cropped to the middle")
+    elif filled != full:
+        changes.append("padded")
+    elif frame.fit == "stretch" and size[0] * frame.height != size[1] * frame.width:
+        changes.append("stretched")
+    if _size_of(taken) != _size_of(filled):
+        changes.append("shrunk" if np.prod(_size_of(taken)) > np.prod(_size_of(filled)) else "enlarged")
+    return taken, filled
+
+
+def has_stray_hidden_colour(pixels: np.ndarray) -> bool:
+    """Whether a clear one of these RGBA pixels has another colour than `framed` gives it."""
+    return bool((pixels[pixels[..., 3] == 0, :3] != HIDDEN_COLOUR).any())
+
+
+def framed(image: Image.Image, frame: Frame, background: str, changes: list[str]) -> np.ndarray:
+    """uint8 HWC. Padding has the colour `background`, or is clear if the frame has alpha."""
+    image = _in_colours_of(frame, image, changes)
+    taken, filled = _place(frame, image.size, changes)
+    mode, bars = ("RGBA", 0) if frame.keeps_alpha else (image.mode, background)
+    canvas = Image.new(mode, (frame.width, frame.height), bars)
+    canvas.paste(_resized(image, _size_of(filled), taken, frame.resample), filled)
+    pixels = np.array(canvas).reshape(frame.shape)
+    if frame.keeps_alpha:
+        pixels[pixels[..., 3] == 0, :3] = HIDDEN_COLOUR
+    return pixels
