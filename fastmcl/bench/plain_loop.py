@@ -133,6 +133,8 @@ class PlainLoop:
                 scaler.step(self._optimizers[name])
                 self._optimizers[name].zero_grad()
             scaler.update()
+        # As in the engine the window starts short, except in a graph, which would keep the first weight for ever.
+        early_weight = 0 if self._style.one_graph else 9 / (self.steps_done + 10)
         for average, live, weight in self._averaged:
-            torch._foreach_lerp_(average, live, weight)
+            torch._foreach_lerp_(average, live, max(weight, early_weight))
         self._step += 1

@@ -1,6 +1,7 @@
-"""`fastmcl bench step`, `loss` and `scaling`."""
+"""`fastmcl bench quality`, `step`, `loss` and `scaling`."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
     from fastmcl.config import Config
 
-app = Typer(help="Measure speed, on random data.", no_args_is_help=True)
+app = Typer(help="Measure speed.", no_args_is_help=True)
 
 Source = Annotated[str | None, Argument(metavar="[PRESET|FILE.toml]", help="By default benchmark, the paper's DCGAN.")]
 Size = Annotated[int | None, Option(help="Side of the images.")]
@@ -64,6 +65,34 @@ def _final(so_far: Iterator[dict[str, Any]], json_file: Path | None) -> dict[str
 
 
 @app.command()
+def quality(
+    source: Annotated[str, Argument(metavar="PRESET|FILE.toml")],
+    distance: Annotated[float, Option(min=1e-9, help="The Fréchet distance to reach, in eval.features.")],
+    data: Annotated[Path | None, Option(help="The real set; by default the preset's.")] = None,
+    width: Width = None,
+    assignments: Assignments = None,
+    row: Annotated[list[str] | None, Option(help="Only these of: fastmcl, tuned, textbook. Repeatable.")] = None,
+    seeds: Annotated[int, Option(min=1, max=100, help="How many seeds, from train.seed on.")] = 3,
+    device: Device = "auto",
+    json_file: JsonFile = None,
+    plugin: Plugins = None,
+) -> None:
+    """Time training to a stated distance, against plain PyTorch with one head.
+
+    One plain loop has the preset's settings, and one the textbook DCGAN's. A run gives up at train.steps.
+    """
+    from fastmcl.bench.quality import ROWS, bench_quality
+    from fastmcl.cli import bench_tables, terminal
+    from fastmcl.runs.outputs import check_output
+
+    path = [] if data is None else [f"data.path={json.dumps(str(data), ensure_ascii=False)}"]
+    config, chosen = _config(source, device, [*(assignments or []), *path], None, width=width)
+    check_output(json_file, config.data.path or None)
+    rows = _chosen("--row", row, ROWS, ROWS)
+    bench_tables.print_quality(_final(bench_quality(config, chosen, distance, rows, seeds, terminal.say), json_file))
+
+
+@app.command()
 def step(
     source: Source = None,
     size: Size = None,
@@ -82,7 +111,7 @@ def step(
     json_file: JsonFile = None,
     plugin: Plugins = None,
 ) -> None:
-    """Time a whole training step against plain PyTorch.
+    """Time a whole training step against plain PyTorch, on random data.
 
     It is timed with one head, with M heads and as GMAN.
     """

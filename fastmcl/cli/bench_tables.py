@@ -7,6 +7,7 @@ from fastmcl.bench.step import steps_to_repay
 from fastmcl.cli.terminal import print_table, say
 
 UNMEASURED = "n/a"
+CLOCKS = ("seconds", "cpu_seconds")
 Cells = dict[str, dict[str, Any]]
 """Each variant's figures."""
 
@@ -109,6 +110,34 @@ def print_step(results: dict[str, Any]) -> None:
     )
     say(f"The matmul rate is {results['matmul_flops_per_second'] / 1e12:.3g} TFLOP/s.")
     _footer(results)
+
+
+def _times_ours(row: dict[str, Any], ours: dict[str, Any] | None, clock: str) -> str:
+    if ours is None or ours["reached"] < len(ours["runs"]):
+        return UNMEASURED
+    return f"{'' if row['reached'] == len(row['runs']) else '> '}{row[clock] / ours[clock]:.1f}"
+
+
+def print_quality(results: dict[str, Any]) -> None:
+    settings, rows = results["settings"], results["rows"]
+    titles = {"tuned": "one head, the same settings", "textbook": "one head, textbook settings"}
+    lines = (
+        [
+            titles.get(name, name),
+            f"{row['reached']} of {len(row['runs'])}",
+            f"{row['steps']:,.0f}",
+            *(
+                text
+                for clock in CLOCKS
+                for text in (f"{row[clock]:,.1f}", _times_ours(row, rows.get("fastmcl"), clock))
+            ),
+        ]
+        for name, row in rows.items()
+    )
+    columns = ["", "seeds that\nreached it", "steps", "seconds", "× ours", "CPU\nseconds", "× ours"]
+    print_table(f"Time to a distance of {results['distance']:g} (lower is better)", columns, lines)
+    say(f"Means over the seeds, with start-up and without scoring. fastmcl: {results['engine']}.")
+    say(f"{settings['eval.count']:,} samples in {settings['eval.features']}. {machine_line(results['machine'])}.")
 
 
 def print_loss(results: dict[str, Any]) -> None:

@@ -1,0 +1,143 @@
+"""`fastmcl bench quality`: the time to a stated Fréchet distance, beside plain one-head loops."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastmcl.bench.machine import describe_machine
+from fastmcl.bench.plain_loop import STYLES, PlainLoop
+from fastmcl.bench.plain_loss import PlainHead
+from fastmcl.bench.timing import timed
+from fastmcl.config import Config
+from fastmcl.config_files import DEFAULTS, PATH_KEYS, build_config
+from fastmcl.data.load import Samples
+from fastmcl.engine.engine import Engine
+from fastmcl.engine.tuning import Tuning
+from fastmcl.errors import UserError
+from fastmcl.evaluation.features import Features
+from fastmcl.evaluation.scorer import choose, features_for, shuffled_batches
+from fastmcl.inference.trained import TrainedRun
+from fastmcl.metrics.moments import Moments, frechet_distance
+from fastmcl.runs.checkpoint import Checkpoint
+from fastmcl.tasks.samples import load_samples, shapes_of
+from fastmcl.tasks.task import task_for
+from fastmcl.training.assemble import build_engine, check_batches, small_set_recipe
+from fastmcl.training.tuning import decide_tuning
+
+ROWS = ("fastmcl", "tuned", "textbook")
+FIRST_SCORED_STEP = 200
+LEAST_GROWTH, MOST_GROWTH = 1.1, 2.0
+ONE_HEAD = {"model.heads": 1, "loss.experts": 1, "train.assign_by_label": False, "train.recipe": "mcl"}
+TEXTBOOK = {
+    **{key: value for key, value in DEFAULTS.items() if key.startswith(("loss.", "generator.", "discriminator."))},
+    "optimizer.lr": 2e-4,
+    "optimizer.beta1": 0.5,
+    "optimizer.beta2": 0.999,
+    "train.batch": 64,
+    "train.latent_batch": 64,
+    "train.reuse_fakes": "auto",
+}
+"""The settings of PyTorch's DCGAN example. The moving average stays, so that every row is scored alike."""
+
+
+def row_config(config: Config, row: str, seed: int) -> Config:
+    changes = {"fastmcl": {}, "tuned": ONE_HEAD, "textbook": TEXTBOOK | ONE_HEAD}[row]
+    return build_config(config.flat() | changes | {"train.seed": seed})
+
+
+def next_scored_step(step: int, distance: float, target: float) -> int:
+    """Scoring costs as much as a hundred steps, so it is rare while the target is far away."""
+    return math.ceil(step * min(max(math.sqrt(distance / target), LEAST_GROWTH), MOST_GROWTH))
+
+
+def _moments(batches: Iterable[np.ndarray], features: Features) -> tuple[np.ndarray, np.ndarray]:
+    moments = Moments()
+    for batch in batches:
+        moments.add(features(batch)[0])
+    return moments.mean, moments.covariance
+
+
+class Race:
+    """One real set, and the distance from it that each loop must reach."""
+
+    def __init__(self, config: Config, samples: Samples, device: torch.device, target: float) -> None:
+        self._samples, self._device, self._target = samples, device, target
+        self._count, self._features = config.eval.count, features_for(config, device)
+        chosen = choose(samples.array, self._count, 0)
+        self._real = _moments(shuffled_batches(samples.array, chosen), self._features)
+
+    def _loop(self, config: Config, row: str, tuning: Tuning) -> Engine | PlainLoop:
+        if row == "fastmcl":
+            engine = build_engine(config, small_set_recipe(config, self._samples, tuning), tuning)
+            engine.prepare()
+            return engine
+        torch.manual_seed(config.train.seed)
+        plain = dataclasses.replace(tuning, channels_last=False, joint_batch=False)
+        recipe = small_set_recipe(config, self._samples, plain, head_type=PlainHead)
+        return PlainLoop(recipe, STYLES["eager fp32"], self._device, config.train.accumulate, channels_last=False)
+
+    def _distance(self, config: Config, loop: Engine | PlainLoop) -> float:
+        """The one that `fastmcl eval` would give."""
+        averages = loop.state.averages if isinstance(loop, Engine) else loop.averages
+        weights = averages.get("generator", loop.recipe.networks["generator"]).state_dict(prefix="average.generator.")
+        snapshot = Checkpoint(loop.steps_done, config, shapes_of(config, self._samples), "", {}, weights)
+        if snapshot.non_finite():
+            return math.inf
+        generated = TrainedRun(snapshot, self._device).generate(self._count, 0)
+        return frechet_distance(*_moments(generated, self._features), *self._real)
+
+    def run(self, config: Config, row: str, note: Callable[[str], None]) -> dict[str, Any]:
+        """Train until the target or `train.steps`. The clocks stop while it is scored."""
+        tuning, curve = decide_tuning(config, self._device), []
+        with tuning.applied():
+            began, cpu_began = time.perf_counter(), time.process_time()
+            loop = self._loop(config, row, tuning)
+            seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
+            start_seconds, step = seconds, FIRST_SCORED_STEP
+            while True:
+                step, cpu_began = min(step, config.train.steps), time.process_time()
+                seconds += timed(loop.step, step - loop.steps_done, self._device)
+                cpu_seconds += time.process_time() - cpu_began
+                distance = self._distance(config, loop)
+                note(f"seed {config.train.seed}, {row}: distance {distance:.2f} at step {step:,}, {seconds:.1f} s")
+                if math.isfinite(distance):
+                    curve.append([step, round(distance, 3)])
+                if distance <= self._target or step == config.train.steps or distance == math.inf:
+                    break
+                step = next_scored_step(step, distance, self._target)
+        times = {"seconds": seconds, "cpu_seconds": cpu_seconds, "start_seconds": start_seconds}
+        return {"seed": config.train.seed, "reached": distance <= self._target, "steps": step, **times, "curve": curve}
+
+
+def summarise_row(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Means over the seeds. Unless every seed reached the target, they are lower bounds."""
+    means = {key: statistics.mean(run[key] for run in runs) for key in ("steps", "seconds", "cpu_seconds")}
+    return means | {"reached": sum(run["reached"] for run in runs), "runs": runs}
+
+
+def bench_quality(
+    config: Config, device: torch.device, target: float, rows: list[str], seeds: int, note: Callable[[str], None]
+) -> Iterator[dict[str, Any]]:
+    """Yields the results so far after each run. The seeds count up from `train.seed`."""
+    if task_for(config).condition is not None:
+        raise UserError("bench quality needs an unconditional run")
+    for row in rows:
+        check_batches(row_config(config, row, 0), 1)
+    race = Race(config, load_samples(config), device, target)
+    results = {
+        "machine": describe_machine(device),
+        "engine": decide_tuning(config, device).describe(),
+        "distance": target,
+        "settings": {key: value for key, value in config.flat().items() if key not in PATH_KEYS},
+    }
+    runs: dict[str, list[dict[str, Any]]] = {}
+    for seed in range(config.train.seed, config.train.seed + seeds):
+        for row in rows:
+            runs.setdefault(row, []).append(race.run(row_config(config, row, seed), row, note))
+            yield results | {"rows": {name: summarise_row(found) for name, found in runs.items()}}
