@@ -19,7 +19,9 @@ def train(
     resume: Annotated[
         Path | None, Option(metavar="RUN", help="Continue RUN; given a preset, start it if absent.")
     ] = None,
-    init_from: Annotated[str | None, Option(metavar="RUN", help="Start from another run's weights.")] = None,
+    init_from: Annotated[
+        str | None, Option(metavar="RUN|FILE.pkl", help="Start from another run, or from an NVIDIA StyleGAN2 snapshot.")
+    ] = None,
     steps: Annotated[int | None, Option(help="The step to stop at.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the weights, the data's order and the noise.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.parametrize import is_parametrized
 
+SPLIT_NOISE = 0.01
+"""How far apart the heads start when a run takes them from one trained output, relative to its size."""
+
 
 @dataclass(frozen=True)
 class LinearInput:

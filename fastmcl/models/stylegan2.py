@@ -12,6 +12,7 @@ from fastmcl.layers.minibatch_stddev import MinibatchStdDev
 from fastmcl.models.equalised import Conv, Linear, LowPass, activate, equalise
 from fastmcl.models.grid import GridSizes, base_grid
 from fastmcl.models.registry import ModelSpec, register_model
+from fastmcl.models.stylegan2_transfer import Inheritance, Weights, inherit_discriminator, inherit_generator
 
 MAPPING_LR_MULTIPLIER = 0.01
 W_AVG_SAMPLES = 4096
@@ -140,6 +141,9 @@ class Generator(nn.Module):
     def pre_activation(self, noise: Tensor, classes: Tensor | None = None) -> Tensor:
         return self(noise, classes)
 
+    def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Inheritance:
+        return inherit_generator(self.state_dict(), self.resolutions, trained, resolutions(*sample[1:]))
+
     @torch.no_grad()
     def truncate(self, psi: float) -> None:
         """The truncation trick: from now on move every style towards `w_avg`. 1 leaves it; 0 gives the mean image."""
@@ -229,6 +233,9 @@ class Discriminator(nn.Module):
             raise UserError(f"stylegan2.freeze_d must be at most {len(layers)} at this size; got {count}")
         for layer in layers[:count]:
             layer.requires_grad_(False)
+
+    def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Inheritance:
+        return inherit_discriminator(self.state_dict(), self.resolutions, trained, resolutions(*sample[1:]))
 
     def forward(self, images: Tensor, classes: Tensor | None = None) -> Tensor:
         x = self.blocks(activate(self.from_image(images), clamp=self.clamp))

@@ -18,6 +18,7 @@ from fastmcl.errors import UserError
 from fastmcl.files import explaining, locked, partial_name, unused_name, write_atomically
 from fastmcl.runs import metrics_file
 from fastmcl.runs.checkpoint import Checkpoint, DamagedCheckpoint
+from fastmcl.runs.nvidia import is_nvidia_snapshot, load_nvidia_snapshot
 from fastmcl.runs.snapshots import thinned
 
 LOCK_PATIENCE_SECONDS = 3
@@ -207,11 +208,11 @@ class RunFolder:
 
 
 def open_checkpoint(path: Path, warn: Callable[[str], None], step: int | None = None) -> Checkpoint:
-    """A checkpoint file, or what a run keeps of `step`, by default its newest checkpoint."""
+    """A checkpoint file, an NVIDIA snapshot, or what a run keeps of `step`, by default its newest checkpoint."""
     if not path.exists():
         raise UserError(f"{path} does not exist")
     if not path.is_dir():
-        found = Checkpoint.load(path)
+        found = load_nvidia_snapshot(path) if is_nvidia_snapshot(path) else Checkpoint.load(path)
         if step is not None and step != found.step:
             raise UserError(f"{path} holds step {found.step}; --step {step} needs the run's folder")
         return found

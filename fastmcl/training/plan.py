@@ -13,6 +13,7 @@ from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import UserError
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder, open_checkpoint
+from fastmcl.runs.nvidia import SHAPE_KEYS, is_nvidia_snapshot
 from fastmcl.runs.outputs import check_output
 from fastmcl.tasks.samples import check_data_path, shapes_need_data, smallest_shapes
 from fastmcl.tasks.task import task_for
@@ -89,11 +90,16 @@ def _check_may_restart(folder: RunFolder, config: Config, warn: Callable[[str], 
         )
 
 
+def _users_settings(request: Request) -> dict[str, Any]:
+    """Those that no preset gave."""
+    return read_users_settings(request.source or "") | request.overrides
+
+
 def _without_presets(
     request: Request, stated: dict[str, Any], saved: dict[str, Any], version: str, warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """Presets change between versions, and the command that started a run must still continue it."""
-    own = read_users_settings(request.source or "") | request.overrides
+    own = _users_settings(request)
     own.setdefault("train.steps", max(saved["train.steps"], stated.get("train.steps", 0)))  # It may still extend it.
     changed = [key for key, value in without_derived(stated).items() if key not in own and saved.get(key) != value]
     if changed:
@@ -120,11 +126,28 @@ def _resumed(
         raise UserError(f"step {checkpoint.step} of {folder.path} is a snapshot; --init-from starts a new run from it")
     elif checkpoint.started_by != __version__ and request.source is not None:
         stated = _without_presets(request, stated, saved, checkpoint.started_by, warn)
+    if saved.get("train.init_from"):  # The shape may have come from that file, which need not be there any more.
+        own = _users_settings(request)
+        stated = {key: value for key, value in stated.items() if key not in SHAPE_KEYS or key in own}
     # What was derived at the start stays, whatever the rank count is now.
     config = build_config(saved | without_derived(stated), ranks)
     if checkpoint is not None:
         _check_conflicts(checkpoint, config)
     return Plan(config, checkpoint, damaged)
+
+
+def _with_source(plan: Plan, request: Request, stated: dict[str, Any], ranks: int, warn: Callable[[str], None]) -> Plan:
+    """An NVIDIA snapshot's shape takes the place of the preset's, and gives way to the user's own settings."""
+    path = Path(plan.config.train.init_from)
+    if not path.exists():
+        raise UserError(f"--init-from: {path} does not exist")
+    source, config = open_checkpoint(path, warn), plan.config
+    if is_nvidia_snapshot(path) and request.source is not None:
+        if config.model.kind != source.config.model.kind:
+            raise UserError(f"--init-from: {path} holds StyleGAN2, not {config.model.kind}; use the preset photos")
+        shape = {key: value for key, value in source.config.flat().items() if key in SHAPE_KEYS}
+        config = build_config(stated | shape | _users_settings(request), ranks)
+    return replace(plan, config=config, source=source)
 
 
 def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Callable[[str], None]) -> Plan:
@@ -139,14 +162,11 @@ def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Callable[[s
     else:
         plan = _resumed(request, stated, folder, ranks, warn)
 
+    if plan.checkpoint is None and plan.config.train.init_from:
+        plan = _with_source(plan, request, stated, ranks, warn)
     check_batches(plan.config, ranks)
     if not request.datasets:  # Otherwise the paths come when those have been read.
         check_data_path(plan.config)
-    init_from = plan.config.train.init_from
-    if plan.checkpoint is None and init_from:
-        if not Path(init_from).exists():
-            raise UserError(f"--init-from: {init_from} does not exist")
-        plan = replace(plan, source=open_checkpoint(Path(init_from), warn))
     return plan
 
 

@@ -201,8 +201,9 @@ class Session:
             blank.started_by = plan.checkpoint.started_by
             self._resume(engine, plan.checkpoint, blank, samples)
         elif plan.source is not None:
-            self._callbacks.note(f"starting from the weights of {config.train.init_from} at step {plan.source.step}")
-            take_weights(engine.state, plan.source, self._callbacks.note)
+            at_step = f" at step {plan.source.step}" if plan.source.step else ""
+            self._callbacks.note(f"starting from the weights of {config.train.init_from}{at_step}")
+            take_weights(config, engine.state, plan.source, self._callbacks.note)
         return lambda step: replace(blank, step=step, tensors=engine.state.snapshot())
 
     def _previews(self, checkpoint: Checkpoint, samples: Samples, device: torch.device) -> Previews:

@@ -1,18 +1,34 @@
 """Starting a new run from another's weights."""
 
 from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor, nn
 
 from fastmcl.config import Config
+from fastmcl.config_files import toml_value
 from fastmcl.data.shapes import Shapes
 from fastmcl.engine.state import TrainingState
 from fastmcl.errors import UserError
+from fastmcl.loss.modules import MCLHead
+from fastmcl.loss.pretrained import SPLIT_NOISE, perturbed_copies
 from fastmcl.runs.checkpoint import Checkpoint
+from fastmcl.runs.nvidia import SHAPE_KEYS
 from fastmcl.training.preflight import sketch_networks
 
+Weights = Mapping[str, Tensor]
 
-def _misfit(trained: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str | None:
+
+@runtime_checkable
+class Inheriting(Protocol):
+    """A network that can start from those layers of a trained one that fit it."""
+
+    def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Any:
+        """Return an `Inheritance`. `sample` is the shape that the trained one was built for."""
+
+
+def _misfit(trained: Weights, own: Weights) -> str | None:
     for key in sorted(trained.keys() | own.keys()):
         there, here = (list(weights[key].shape) if key in weights else "absent" for weights in (trained, own))
         if there != here:
@@ -20,30 +36,95 @@ def _misfit(trained: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str | N
     return None
 
 
-def _trained_weights(source: Checkpoint, name: str) -> dict[str, Tensor]:
-    """A snapshot has only the average."""
-    return source.weights(f"network.{name}.") or source.weights(f"average.{name}.")
+def _split(trained: Weights, head: MCLHead) -> dict[str, Tensor]:
+    """One trained output as several heads, whose mean it is."""
+    weights = {**trained, "log_share": head.log_share}
+    for key, tensor in trained.items():
+        if tensor.ndim == 2:
+            weights[key] = perturbed_copies(tensor, head.heads, SPLIT_NOISE)
+        elif key == "bias":
+            weights[key] = tensor.expand(head.heads)
+    return weights
 
 
-def _require_fit(generator: nn.Module, source: Checkpoint) -> None:
-    if misfit := _misfit(_trained_weights(source, "generator"), generator.state_dict()):
-        raise UserError(f"--init-from: the generator does not fit: {misfit}")
+class _Transfer:
+    def __init__(self, config: Config, source: Checkpoint) -> None:
+        self._config, self._source = config, source
+
+    def weights_for(
+        self, name: str, network: nn.Module, note: Callable[[str], None], averaged: bool = False
+    ) -> Weights:
+        """The generator must fit. Another network that does not, such as a head with another M, starts fresh."""
+        live, average = (self._source.weights(f"{part}.{name}.") for part in ("network", "average"))
+        trained = (average or live) if averaged else (live or average)  # A snapshot has only the average.
+        misfit = _misfit(trained, network.state_dict())
+        if isinstance(network, Inheriting) and self._source.config.model.kind == self._config.model.kind:
+            weights = self._inherited(name, network, trained, note) if trained else {}
+            self._check_frozen_are_trained(name, network, weights)
+        elif isinstance(network, MCLHead) and network.heads > 1 and len(trained.get("log_share", ())) == 1:
+            weights = self._split_if_it_fits(name, network, trained, note)
+        else:
+            weights = {} if misfit else trained
+        if misfit and not weights:
+            if name == "generator":
+                raise UserError(f"--init-from: the generator does not fit: {misfit}{self._other_settings()}")
+            note(f"the {name} starts fresh: {misfit if trained else 'the source has none'}")
+        return weights
+
+    def _inherited(self, name: str, network: Inheriting, trained: Weights, note: Callable[[str], None]) -> Weights:
+        found = network.inherit(trained, self._source.shapes.sample)
+        if not found.is_enough:
+            return {}
+        if found.fresh or found.left_out:
+            parts = [f"the {name} takes {len(found.taken)} of its {len(found.taken) + len(found.fresh)} layers"]
+            for what, layers in (("fresh", found.fresh), ("left out", found.left_out)):
+                if layers:
+                    parts.append(f"{what}: {', '.join(layers)}")
+            note("; ".join(parts))
+        return found.weights
+
+    def _split_if_it_fits(self, name: str, head: MCLHead, trained: Weights, note: Callable[[str], None]) -> Weights:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._config.train.seed)
+            weights = _split(trained, head)
+        if _misfit(weights, head.state_dict()):
+            return {}
+        note(f"the {name}'s one output becomes {head.heads} heads")
+        return weights
+
+    @staticmethod
+    def _check_frozen_are_trained(name: str, network: Any, weights: Weights) -> None:
+        for key, parameter in network.named_parameters():
+            if not parameter.requires_grad and key not in weights:
+                raise UserError(
+                    f"--init-from has nothing that fits the {name}'s {key}, which is frozen and would stay random. "
+                    "Freeze fewer layers, or start from a checkpoint of the same size"
+                )
+
+    def _other_settings(self) -> str:
+        theirs, ours = self._source.config.flat(), self._config.flat()
+        keys = ("model.kind",) if theirs["model.kind"] != ours["model.kind"] else SHAPE_KEYS
+        differing = [f"{key} = {toml_value(theirs[key])}" for key in keys if theirs[key] != ours[key]]
+        return f". The source has {', '.join(differing)}" if differing else ""
+
+
+def _with_weights(networks: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """The others hold the augmentation's probability and the mean path length, which belong to the old data."""
+    return {name: network for name, network in networks.items() if list(network.parameters())}
 
 
 def check_generator_fits(config: Config, shapes: Shapes, source: Checkpoint) -> None:
-    _require_fit(sketch_networks(config, shapes)["generator"], source)
+    """Raise what `take_weights` would."""
+    for name, network in _with_weights(sketch_networks(config, shapes)).items():
+        _Transfer(config, source).weights_for(name, network, lambda text: None)
 
 
-def take_weights(state: TrainingState, source: Checkpoint, note: Callable[[str], None]) -> None:
-    """The generator must fit. Another network that does not, such as a head with another M, starts fresh."""
-    _require_fit(state.networks["generator"], source)
-    for name, network in state.networks.items():
-        if not list(network.parameters()):
-            continue  # The augmentation's probability and the mean path length belong to the old data.
-        trained = _trained_weights(source, name)
-        if misfit := _misfit(trained, network.state_dict()):
-            note(f"the {name} starts fresh: {misfit}")
-            continue
-        network.load_state_dict(trained)
+def take_weights(config: Config, state: TrainingState, source: Checkpoint, note: Callable[[str], None]) -> None:
+    transfer = _Transfer(config, source)
+    if (channels := source.shapes.sample[0]) != config.data.channels and not source.shapes.are_points:
+        note(f"the source has {channels} channels, and this run {config.data.channels}")
+    for name, network in _with_weights(state.networks).items():
+        network.load_state_dict(transfer.weights_for(name, network, note), strict=False)
         if name in state.averages:
-            state.averages[name].load_state_dict(source.weights(f"average.{name}.") or trained)
+            averaged = transfer.weights_for(name, network, lambda text: None, averaged=True)
+            state.averages[name].load_state_dict(averaged, strict=False)
