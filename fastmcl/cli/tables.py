@@ -4,7 +4,7 @@ from typing import Any
 
 from fastmcl.cli.terminal import print_table, say
 from fastmcl.engine.profiling import Profile
-from fastmcl.evaluation.names import better_direction, format_score, named_scores, score_names
+from fastmcl.evaluation.names import better_direction, describe_method, format_score, named_scores, score_names
 
 KERNELS_SHOWN = 15
 
@@ -17,7 +17,7 @@ def print_scores(scores: dict[str, Any]) -> None:
     names = {key: name for key, name in score_names(scores["method"]).items() if key in scores}
     rows = ([name, format_score(scores[key]), better_direction(key)] for key, name in names.items())
     print_table("Scores", ["score", "value", "better"], rows)
-    say(", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in scores["method"].items()))
+    say(describe_method(scores["method"]))
 
 
 def print_profile(profile: Profile) -> None:

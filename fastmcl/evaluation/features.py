@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, interpolate
+from torch.nn.functional import interpolate
 
 from fastmcl.devices import is_out_of_memory
 from fastmcl.errors import UserError
+from fastmcl.evaluation.pixels import colour_images, pixel_rows
 
 STANDARD_WEIGHTS_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
@@ -21,19 +22,10 @@ STANDARD_WEIGHTS_URL = (
 STANDARD_WEIGHTS_SHA256 = "6726825d"
 """The start of the digest, which the file's published name carries."""
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-PIXEL_SIDE = 32
 NETWORK_BATCH = 64
 
 Network = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 """uint8 NCHW colour images to features, and to class logits if it has a classifier."""
-
-
-def pixel_rows(samples: np.ndarray) -> np.ndarray:
-    """Points as they are. Images flattened into [0, 1], and averaged down to 32 px if larger."""
-    if samples.ndim == 2:
-        return samples
-    images = torch.tensor(samples).permute(0, 3, 1, 2) / 255
-    return adaptive_avg_pool2d(images, min(PIXEL_SIDE, images.shape[-1])).flatten(1).numpy()
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,7 @@ class Features:
     def __call__(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         if self.network is None:
             return pixel_rows(samples), None
-        images = torch.tensor(samples, device=self.device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
+        images = colour_images(samples, self.device)
         # TF32 would move a score in its third digit from one card to the next.
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             rows, logits = zip(*map(self.network, images.split(NETWORK_BATCH)), strict=True)

@@ -1,33 +1,45 @@
-"""What each score is called. Only the standard Inception network's are FID and Inception Score."""
+"""What each score is called. Only the standard Inception network's are FID, KID and Inception Score."""
 
 from typing import Any
 
 NAMES = {
     "distance": "Fréchet distance",
+    "kernel_distance": "kernel distance",
     "class_score": "classifier score",
     "class_score_std": "its spread over 10 splits",
-    "recall": "recall (F_8)",
-    "precision": "precision (F_1/8)",
+    "recall": "PRD recall (F_8)",
+    "precision": "PRD precision (F_1/8)",
+    "knn_precision": "k-NN precision",
+    "knn_recall": "k-NN recall",
     "ndb": "NDB",
     "jsd": "JSD",
     "diversity": "feature diversity",
+    "lpips": "LPIPS diversity",
+    "nearest_distance": "distance to the nearest real picture",
+    "real_nearest_distance": "that distance within the real set",
+    "near_copies": "share of near copies",
+    "real_near_copies": "that share within the real set",
     "components": "components for 83% of the energy",
     "real_components": "components in the real set",
     "modes_covered": "modes covered",
     "modes": "modes in the real set",
     "on_mode": "share on a mode",
+    "mode_kl": "KL of the modes from uniform",
+    "classifier_accuracy": "mode classifier's held-out accuracy",
     "heads_in_use": "heads in use",
     "purity": "head purity",
 }
-LOWER_IS_BETTER = ("distance", "ndb", "jsd")
+LOWER_IS_BETTER = ("distance", "kernel_distance", "ndb", "jsd", "mode_kl")
 HIGHER_IS_BETTER = (
-    "class_score", "recall", "precision", "diversity", "modes_covered", "on_mode", "heads_in_use", "purity",
+    "class_score", "recall", "precision", "knn_precision", "knn_recall", "diversity", "lpips", "modes_covered",
+    "on_mode", "heads_in_use", "purity",
 )  # fmt: skip
-STANDARD_NAMES = {"distance": "FID", "class_score": "Inception Score"}
+BEST_AS_THE_REAL_SET = ("components", "nearest_distance", "near_copies")
+STANDARD_NAMES = {"distance": "FID", "kernel_distance": "KID", "class_score": "Inception Score"}
 
 
 def score_names(method: dict[str, Any]) -> dict[str, str]:
-    return NAMES | STANDARD_NAMES if method["standard_inception"] else NAMES
+    return NAMES | STANDARD_NAMES if method.get("standard_inception") else NAMES
 
 
 def named_scores(scores: dict[str, Any]) -> dict[str, float]:
@@ -38,7 +50,11 @@ def format_score(value: float) -> str:
     return str(value) if isinstance(value, int) else f"{value:.4g}"
 
 
+def describe_method(method: dict[str, Any]) -> str:
+    return ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in method.items())
+
+
 def better_direction(key: str) -> str:
-    if key == "components":
+    if key in BEST_AS_THE_REAL_SET:
         return "as the real set"
     return "lower" if key in LOWER_IS_BETTER else "higher" if key in HIGHER_IS_BETTER else ""

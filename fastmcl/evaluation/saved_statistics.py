@@ -12,6 +12,7 @@ import numpy as np
 from fastmcl.data.decode import Progress
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features
+from fastmcl.evaluation.pixels import BACKGROUND
 from fastmcl.files import explaining
 from fastmcl.metrics.class_score import ClassScore
 from fastmcl.metrics.moments import Moments, frechet_distance
@@ -52,6 +53,8 @@ class SavedStatistics:
             "generated_count": count,
             "real_statistics": str(self.path),
         }
+        if batch.shape[3:] == (4,):
+            scores["method"]["background"] = BACKGROUND
         return scores
 
 

@@ -18,19 +18,22 @@ from fastmcl.data.decode import Progress
 from fastmcl.data.load import Samples, cache_folder
 from fastmcl.data.real_set import is_ring
 from fastmcl.errors import UserError
-from fastmcl.evaluation.features import Features, load_features, pixel_rows
+from fastmcl.evaluation.features import Features, load_features
+from fastmcl.evaluation.pixels import BACKGROUND, pixel_rows
 from fastmcl.files import locked, write_atomically
 from fastmcl.inference.trained import TrainedRun, picker
 from fastmcl.metrics.class_score import ClassScore
 from fastmcl.metrics.clusters import cluster_centres, histogram, ndb_and_jsd, prd_scores
 from fastmcl.metrics.heads import dead_heads, purity
+from fastmcl.metrics.kernel import kernel_distance
 from fastmcl.metrics.moments import Moments, frechet_distance, principal_components
+from fastmcl.metrics.neighbours import knn_precision_and_recall
 from fastmcl.tasks.task import task_for
 
 STATISTICS_VERSION = 1
 """Raise it whenever the cached statistics of the same real set would change."""
 MOST_CLUSTERED = 10_000
-"""k-means needs its rows in memory, so it sees this many of each set. The other scores see them all."""
+"""k-means, KID and k-NN need their rows in memory, so they see this many of each set."""
 MOST_PAIRS = 2000
 NDB_BINS = 100
 BATCH = 256
@@ -87,13 +90,24 @@ class _Summary:
 
 class Scorer:
     def __init__(
-        self, real: Samples, features: Features, count: int, seed: int, cache: Path, progress: Progress, is_ring: bool
+        self,
+        real: Samples,
+        features: Features,
+        count: int,
+        seed: int,
+        cache: Path,
+        progress: Progress,
+        is_ring: bool,
+        *,
+        with_knn: bool = False,
     ) -> None:
+        """k-NN precision and recall take time as the square of the count, so training does without them."""
         if importlib.util.find_spec("sklearn") is None:
             raise UserError("scoring needs the package scikit-learn: install fastmcl's extra [eval]")
         from fastmcl.metrics.modes import Modes  # scipy.stats takes a while to import.
 
         self._real, self._features, self._count, self._seed, self._progress = real, features, count, seed, progress
+        self._with_knn = with_knn
         self._chosen = choose(real.array, count, seed)
         self._labels = real.read_labels()
         self._modes = Modes(ring.CENTRES, np.full(len(ring.CENTRES), ring.SIGMA)) if is_ring else None
@@ -147,15 +161,20 @@ class Scorer:
                 yield batch
 
         summary = self._summarise(counting_hits(), real["bin_centres"], count)
-        moments = summary.features
+        moments, rows = summary.features, summary.first_rows()
         scores: dict[str, Any] = {
             "distance": frechet_distance(moments.mean, moments.covariance, real["mean"], real["covariance"])
         }
+        if self._real.array.ndim > 2:  # A cubic kernel on coordinates would depend on their origin.
+            scores["kernel_distance"] = kernel_distance(rows, real["rows"])
         if summary.has_classes:
             scores["class_score"], scores["class_score_std"] = summary.class_score.result()
         if self._features.standard:
             scores["fid"], scores["inception_score"] = scores["distance"], scores["class_score"]
-        scores["recall"], scores["precision"] = prd_scores(summary.first_rows(), real["rows"], self._seed)
+            scores["kid"] = scores["kernel_distance"]
+        scores["recall"], scores["precision"] = prd_scores(rows, real["rows"], self._seed)
+        if self._with_knn:
+            scores["knn_precision"], scores["knn_recall"] = knn_precision_and_recall(rows, real["rows"])
         scores["ndb"], scores["jsd"] = ndb_and_jsd(summary.bins, real["bins"])
         scores["components"] = principal_components(summary.pixels.covariance)
         scores["real_components"] = int(real["components"])
@@ -171,6 +190,8 @@ class Scorer:
             "ndb_bins": len(real["bins"]),
             "seed": self._seed,
         }
+        if self._real.array.shape[3:] == (4,):
+            scores["method"]["background"] = BACKGROUND
         return scores
 
     def _diversity(self, trained: TrainedRun, pairs: int) -> float:

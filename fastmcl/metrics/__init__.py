@@ -1,1 +1,1 @@
-"""Scores from arrays and features. Each accumulates batch by batch, in memory that does not grow."""
+"""Scores from arrays and features. Each accumulates batch by batch, or takes a bounded number of rows."""
