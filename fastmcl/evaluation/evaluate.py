@@ -1,27 +1,67 @@
 """What `fastmcl eval` does with a run, or with a set of samples."""
 
+import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fastmcl.config import EvalSettings
+from fastmcl.config import Config, EvalSettings
 from fastmcl.config.data import DataSettings
-from fastmcl.config_files import build_config
+from fastmcl.config_files import build_config, only_reading
 from fastmcl.data.decode import Progress
+from fastmcl.data.digests import array_digest
 from fastmcl.data.load import Samples, cache_folder, load_images, load_points
-from fastmcl.data.real_set import is_ring
+from fastmcl.data.real_set import FileReader, came_from_python, is_ring
 from fastmcl.data.sources import find_source
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features, load_features
+from fastmcl.evaluation.kept_scores import KeptScores, keep, last_log, owning_run
+from fastmcl.evaluation.memorising import MOST_SEARCHED, memorising
+from fastmcl.evaluation.perceptual import LPIPS_CHOICES, lpips_diversity
 from fastmcl.evaluation.saved_statistics import SavedStatistics, read_statistics
-from fastmcl.evaluation.scorer import Scorer, choose, features_for, shuffled_batches, too_few_samples
+from fastmcl.evaluation.scorer import MOST_PAIRS, Scorer, choose, features_for, shuffled_batches, too_few_samples
+from fastmcl.files import write_atomically
 from fastmcl.inference.conditions import run_conditions
 from fastmcl.inference.trained import TrainedRun, picker
 from fastmcl.tasks.samples import load_samples, shapes_of
+
+FITTING_KEYS = ("data.fit", "data.resample")
+SHAPE_KEYS = ("data.size", "data.channels", "data.stack_channels")
+"""A run has its own."""
+
+
+def scoring_settings(stated: dict[str, Any], of_run: bool) -> dict[str, Any]:
+    """The settings, if all of them say how to read the sets that are compared."""
+    others = FITTING_KEYS if of_run else FITTING_KEYS + SHAPE_KEYS
+    try:
+        only_reading({key: value for key, value in stated.items() if key not in others})
+    except UserError as error:
+        raise UserError(f"{error}. It also takes {', '.join(others)}") from error
+    return stated
+
+
+class _Result(NamedTuple):
+    scores: dict[str, Any]
+    data: str
+    data_digest: str
+    pairs_sheet: bytes | None = None
+
+
+def _in_words(data: DataSettings, reverse: bool) -> str:
+    path = data.target if data.target and not reverse else data.path
+    name = "a set from Python" if came_from_python(Path(path), data) else path or data.dataset
+    return name if data.split == "train" else f"{name}, split {data.split}"
+
+
+def _generator_digest(trained: TrainedRun) -> str:
+    digest = hashlib.sha256()
+    for tensor in trained.generator.state_dict().values():
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -36,40 +76,85 @@ class Evaluation:
     scoring: Progress
     reading: dict[str, Any]
     """Settings that say how to read the real set, over the run's own."""
+    lpips: str | None = None
+    """One of LPIPS_CHOICES. By default alex, unless the features need no network."""
+    pairs: Path | None = None
+    """Where to write the sheet of the closest pairs, besides in the run."""
+    searching: Progress = lambda done, total: None
+    wrote: Callable[[Path], None] = lambda path: None
 
     def _noted(self, samples: Samples) -> Samples:
         for note in samples.notes:
             self.warn(note)
         return samples
 
-    def of_run(self, trained: TrainedRun, reverse: bool = False) -> dict[str, Any]:
+    def of_run(self, trained: TrainedRun, reverse: bool = False, opened_from: Path | None = None) -> dict[str, Any]:
+        """If `opened_from` is a run, or a file that one keeps, the scores are also left in that run."""
         trained.steer(reverse=reverse)
-        if self.data is not None and (saved := read_statistics(self.data)) is not None:
-            return {"step": trained.step, **self._of_run_against(saved, trained)}
-        real_set = trained.task.real_set_setting(reverse)
-        given = {real_set: self.data and str(self.data), "eval.features": self.features, "eval.count": self.count}
-        config = build_config(trained.config.flat() | self.reading | {k: v for k, v in given.items() if v})
-        features = features_for(config, self.device)
+        self._check_lpips(trained.task.condition is not None and not trained.shapes.are_points)
+        run = None if opened_from is None else owning_run(opened_from)
+        logged = None if run is None else last_log(run, trained.step)
+        saved = None if self.data is None else read_statistics(self.data)
+        result = self._of_run_against_set(trained) if saved is None else self._of_run_against_saved(trained, saved)
+        if run is not None:
+            kept = KeptScores(
+                step=trained.step,
+                data=result.data,
+                data_digest=result.data_digest,
+                reverse=reverse,
+                method=result.scores["method"],
+                scores={name: value for name, value in result.scores.items() if name != "method"},
+                last_log=logged,
+            )
+            try:
+                for path in keep(run, kept, _generator_digest(trained), result.pairs_sheet):
+                    self.wrote(path)
+            except UserError as error:
+                self.warn(f"the scores are not kept in the run: {error}. --json and --pairs write them elsewhere")
+        return {"step": trained.step, **result.scores}
+
+    def _run_config(self, trained: TrainedRun, settings: dict[str, Any]) -> Config:
+        given = {"eval.features": self.features, "eval.count": self.count}
+        return build_config(trained.config.flat() | settings | {key: value for key, value in given.items() if value})
+
+    def _of_run_against_set(self, trained: TrainedRun) -> _Result:
+        reverse = trained.is_reversed
+        real_set = {trained.task.real_set_setting(reverse): str(self.data)} if self.data else {}
+        config = self._run_config(trained, self.reading | real_set)
+        if not config.data.path and not config.data.dataset:
+            raise UserError("this generator came with no data; give --data, the real set to compare with")
+        searched = self._is_searched(not trained.shapes.are_points and not config.data.stack_channels)
+        features, count = features_for(config, self.device), config.eval.count
         real = self._noted(load_samples(config, self.decoding, reverse, training=False))
         if (shapes := shapes_of(config, real)) != trained.shapes:
             found, expected = (
                 f"classes {x.classes}" if x.classes else f"shape {x.sample}" for x in (shapes, trained.shapes)
             )
             raise UserError(f"the real set has the {found}, and the run the {expected}")
-        cache = cache_folder(config.data.cache)
-        scorer = Scorer(real, features, config.eval.count, self.seed, cache, self.scoring, is_ring(config.data))
+        scorer = self._scorer(real, features, count, config.data, is_ring(config.data))
         for line in scorer.warnings:
             self.warn(line)
         if trained.is_snapshot and trained.task.heads is not None:
             self.warn(f"of step {trained.step} only the generator was kept, so its heads are not scored")
-        return {"step": trained.step, **scorer.score_run(trained)}
+        scores, sheet = scorer.score_run(trained), None
+        self._add_lpips(scores, trained, features, real.conditions, count)
+        if searched:
+            batches = trained.generate(min(count, MOST_SEARCHED), self.seed, picker(real.conditions, seed=self.seed))
+            sheet = self._add_memorising(scores, batches, real, config.data)
+        return _Result(scores, _in_words(config.data, reverse), real.digest(), sheet)
 
-    def _of_run_against(self, saved: SavedStatistics, trained: TrainedRun) -> dict[str, Any]:
-        given = {"eval.features": self.features, "eval.count": self.count}
-        config = build_config(trained.config.flat() | {key: value for key, value in given.items() if value})
-        pick = picker(run_conditions(trained, self.decoding), seed=self.seed)
-        batches = trained.generate(config.eval.count, self.seed, pick)
-        return self._against(saved, features_for(config, self.device), batches, config.eval.count)
+    def _of_run_against_saved(self, trained: TrainedRun, saved: SavedStatistics) -> _Result:
+        self._is_searched(False)
+        config, conditions = self._run_config(trained, {}), run_conditions(trained, self.decoding)
+        features, count = features_for(config, self.device), config.eval.count
+        batches = trained.generate(count, self.seed, picker(conditions, seed=self.seed))
+        scores = self._against(saved, features, batches, count)
+        self._add_lpips(scores, trained, features, conditions, count)
+        return _Result(scores, str(saved.path), array_digest(np.vstack([saved.mean, saved.covariance])))
+
+    def _scorer(self, real: Samples, features: Features, count: int, data: DataSettings, ring: bool) -> Scorer:
+        cache, stacked = cache_folder(data.cache), data.stack_channels
+        return Scorer(real, features, count, self.seed, cache, self.scoring, ring, is_stacked=stacked, with_knn=True)
 
     def _against(
         self, saved: SavedStatistics, features: Features, batches: Iterable[np.ndarray], count: int
@@ -80,39 +165,90 @@ class Evaluation:
             self.warn(line)
         return scores
 
+    def _check_lpips(self, applies: bool) -> None:
+        if self.lpips not in (None, *LPIPS_CHOICES):
+            raise UserError(f"--lpips must be one of {', '.join(LPIPS_CHOICES)}; got {self.lpips!r}")
+        if self.lpips not in (None, "off") and not applies:
+            raise UserError("--lpips compares pictures that share a condition, so it needs a conditional run")
+
+    def _add_lpips(
+        self, scores: dict[str, Any], trained: TrainedRun, features: Features, conditions: np.ndarray | None, count: int
+    ) -> None:
+        if conditions is None or trained.shapes.are_points:
+            return
+        network, method = self.lpips or ("off" if features.network is None else "alex"), scores["method"]
+        method["lpips"] = "not computed; --lpips alex or vgg asks for it"
+        if network == "off":
+            return
+        pairs = min(count // 2, MOST_PAIRS)
+        batches = trained.generate(2 * pairs, self.seed, picker(conditions, 2, self.seed))
+        try:
+            scores["lpips"] = lpips_diversity(network, batches, pairs, self.device, self.scoring)
+        except UserError as error:
+            method["lpips"] = f"not computed; {network} could not be loaded"
+            self.warn(f"LPIPS was not computed: {error}")
+        else:
+            method["lpips"], method["diversity_pairs"] = network, pairs
+
+    def _is_searched(self, has_real_pictures: bool) -> bool:
+        if self.pairs is not None and not has_real_pictures:
+            raise UserError("--pairs needs real pictures: not points, saved statistics or a stacked set")
+        return has_real_pictures
+
+    def _add_memorising(
+        self, scores: dict[str, Any], batches: Iterable[np.ndarray], real: Samples, data: DataSettings
+    ) -> bytes:
+        """Return the sheet of the closest pairs."""
+        found = memorising(batches, real, cache_folder(data.cache), self.searching)
+        scores |= found.scores
+        if self.pairs is not None:
+            write_atomically(self.pairs, found.sheet)
+            self.wrote(self.pairs)
+        return found.sheet
+
     def of_samples(self, path: Path, size: int | None) -> dict[str, Any]:
-        """Both sets are brought to the samples' own size and channels, unless `size` says otherwise."""
+        """Both sets get the first sample's height, width and channels, unless `size` or `reading` says otherwise."""
         if self.data is None:
             raise UserError("--samples needs --data, the real set to compare with")
         if read_statistics(path) is not None:
             raise UserError(f"{path} holds saved statistics (mu and sigma), which can only be --data")
-        saved = read_statistics(self.data)
-        # The samples may be stored otherwise than the real set, so only the range is taken to hold for both.
-        settings = build_config(self.reading).data
-        own_settings, defaults = DataSettings(range=settings.range), EvalSettings()
-        shape, cache = find_source(path, settings=own_settings).sample_shape(), cache_folder(settings.cache)
+        self._check_lpips(False)
+        saved, data, defaults = read_statistics(self.data), build_config(self.reading).data, EvalSettings()
+        # The samples may be stored otherwise than the real set, so only the range and the fit hold for both.
+        own_settings = DataSettings(range=data.range, fit=data.fit, resample=data.resample)
+        shape = find_source(path, settings=own_settings).sample_shape()
+        are_points = len(shape) == 1
         if saved is None:
-            find_source(self.data, settings=settings, points=len(shape) == 1)
-        features = load_features("pixels" if len(shape) == 1 else self.features or defaults.features, self.device)
+            find_source(self.data, settings=data, points=are_points)
+        own_shape = {} if are_points else {"data.size": list(shape[:2]), "data.channels": shape[2]}
+        given = {"data.path": str(self.data)} | ({"data.size": size} if size else {})
+        config = build_config(own_shape | self.reading | given)
+        data = config.data
+        if data.stack_channels and (are_points or data.channels != 3):
+            raise UserError("data.stack_channels needs samples of three channels")
+        searched = self._is_searched(saved is None and not are_points and not data.stack_channels)
+        features = load_features("pixels" if are_points else self.features or defaults.features, self.device)
 
-        def load(source: Path, settings: DataSettings) -> Samples:
-            if len(shape) == 1:
-                return self._noted(load_points(source, settings=settings))
-            side, channels = size or min(shape[:2]), min(shape[2], 3)
-            return self._noted(load_images(source, side, channels, cache, self.decoding, settings=settings))
-
-        generated, count = load(path, own_settings).array, self.count or defaults.count
+        if are_points:
+            loaded = load_points(path, settings=own_settings)
+        else:
+            cache = cache_folder(data.cache)
+            loaded = load_images(path, data.size, data.channels, cache, self.decoding, settings=own_settings)
+        generated, count = self._noted(loaded).array, self.count or defaults.count
         chosen = choose(generated, count, self.seed)
         if saved is not None:
             scores = self._against(saved, features, shuffled_batches(generated, chosen), len(chosen))
         else:
-            real = load(self.data, settings)
+            reader = FileReader(config, self.decoding)
+            real = self._noted(reader.points("") if are_points else reader.images(""))
             if generated.shape[1:] != real.array.shape[1:]:
                 found = real.array.shape[1]
                 raise UserError(f"the real points have {found} dimensions; the samples {generated.shape[1]}")
-            scorer = Scorer(real, features, count, self.seed, cache, self.scoring, is_ring=False)
+            scorer = self._scorer(real, features, count, data, ring=False)
             scores = scorer.score(shuffled_batches(generated, chosen), len(chosen))
             for line in too_few_samples(min(len(chosen), scores["method"]["real_count"]), scorer.dimensions):
                 self.warn(line)
+            if searched:
+                self._add_memorising(scores, shuffled_batches(generated, chosen[:MOST_SEARCHED]), real, data)
         scores["method"]["shape"] = list(generated.shape[1:])
         return scores

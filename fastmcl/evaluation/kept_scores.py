@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, FiniteFloat
+from pydantic import BaseModel
 
 from fastmcl.data.cache import cache_key
 from fastmcl.files import locked, write_atomically
@@ -23,7 +23,7 @@ class KeptScores(BaseModel):
     data_digest: str
     reverse: bool
     method: dict[str, Any]
-    scores: dict[str, int | FiniteFloat]
+    scores: dict[str, int | float]
     last_log: LogMark | None
     """The run's last log up to that step, when the scoring began."""
 
@@ -48,15 +48,16 @@ def last_log(run: RunFolder, step: int) -> LogMark | None:
     return max((mark for mark in _log_marks(run) if mark[0] <= step), default=None)
 
 
-def keep(run: RunFolder, kept: KeptScores, generator_digest: str, sheet: bytes | None) -> Path:
+def keep(run: RunFolder, kept: KeptScores, generator_digest: str, sheet: bytes | None) -> list[Path]:
     """It replaces only the same scores of the same generator, by the same method against the same set."""
     key = cache_key([kept.comparison(), generator_digest, sorted(kept.scores)])[:12]
     path = run.path / FOLDER / f"step-{kept.step:010d}-{key}.json"
+    files = {} if sheet is None else {path.with_suffix(".png"): sheet}
+    files[path] = (json.dumps(kept.model_dump(), indent=1) + "\n").encode()
     with locked(path.with_name(".lock")):
-        if sheet is not None:
-            write_atomically(path.with_suffix(".png"), sheet)
-        write_atomically(path, (json.dumps(kept.model_dump(), indent=1) + "\n").encode())
-    return path
+        for file, content in files.items():
+            write_atomically(file, content)
+    return [*files]
 
 
 def read_kept(run: RunFolder, warn: Callable[[str], None]) -> dict[Path, KeptScores]:

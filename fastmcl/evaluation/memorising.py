@@ -11,7 +11,7 @@ from fastmcl.data.arrays import slices
 from fastmcl.data.cache import cache_key, made_once
 from fastmcl.data.decode import Progress
 from fastmcl.data.load import Samples
-from fastmcl.evaluation.pixels import shrunk
+from fastmcl.evaluation.pixels import PIXEL_SIDE, shrunk
 from fastmcl.inference.sheets import grid, png
 from fastmcl.metrics.neighbours import Nearest, squared_distances
 
@@ -32,7 +32,7 @@ class Memorising(NamedTuple):
 
 def _levels(pictures: np.ndarray) -> np.ndarray:
     """About mid-grey, which costs float32 the fewest digits."""
-    return np.concatenate([shrunk(part).numpy() for part in slices(pictures)]) - np.float32(0.5)
+    return np.concatenate([shrunk(part, PIXEL_SIDE).numpy() for part in slices(pictures)]) - np.float32(0.5)
 
 
 def _search(queries: np.ndarray, real: np.ndarray, progress: Progress, own_rows: np.ndarray | None = None) -> Nearest:

@@ -12,10 +12,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from fastmcl.data.decode import Progress
 from fastmcl.devices import is_out_of_memory
 from fastmcl.errors import UserError
 from fastmcl.evaluation.pixels import colour_images
 
+LPIPS_CHOICES = ("alex", "vgg", "off")
 ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 VGG_REPOSITORY, VGG_FILE = "timm/vgg16.tv_in1k", "model.safetensors"
 """torchvision's VGG-16 weights, on the Hugging Face hub."""
@@ -38,16 +40,6 @@ class Lpips:
         at_once = max(1, PIXELS_AT_ONCE // images[0][0, 0].numel())
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             return torch.cat([*map(self.model, *(side.split(at_once) for side in images))]).flatten().cpu().numpy()
-
-    def of_consecutive(self, batches: Iterable[np.ndarray]) -> Iterable[np.ndarray]:
-        """Between the first sample and the second, the third and the fourth, and so on, whatever the batches' sizes."""
-        waiting: list[np.ndarray] = []
-        for batch in batches:
-            samples = np.concatenate([*waiting, batch])
-            paired = len(samples) // 2 * 2
-            waiting = [samples[paired:]]
-            if paired:
-                yield self(samples[0:paired:2], samples[1:paired:2])
 
 
 def _trunk_weights(network: str) -> dict[str, Tensor]:
@@ -84,3 +76,19 @@ def load_lpips(network: str, device: torch.device) -> Lpips:
             raise
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"cannot load the weights of {network} ({cause}). {_remedy(network)}") from error
+
+
+def lpips_diversity(
+    network: str, batches: Iterable[np.ndarray], pairs: int, device: torch.device, progress: Progress
+) -> float:
+    """The mean distance of the first sample from the second, the third from the fourth, and so on."""
+    lpips = load_lpips(network, device)
+    distances: list[float] = []
+    unpaired: list[np.ndarray] = []
+    for batch in batches:
+        samples = np.concatenate([*unpaired, batch])
+        end = len(samples) // 2 * 2
+        unpaired = [samples[end:]]
+        distances += lpips(samples[0:end:2], samples[1:end:2]).tolist()
+        progress(len(distances), pairs)
+    return float(np.mean(distances))

@@ -23,7 +23,7 @@ def colour_images(pictures: np.ndarray, device: torch.device | None) -> Tensor:
     return torch.tensor(on_background(pictures), device=device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
 
 
-def shrunk(pictures: np.ndarray, side: int = PIXEL_SIDE) -> Tensor:
+def shrunk(pictures: np.ndarray, side: int) -> Tensor:
     """NCHW in [0, 1], averaged down so that neither side is past `side`. Alpha stays, beside the colours it shows."""
     shown = np.concatenate([on_background(pictures), pictures[..., 3:]], axis=3) if pictures.shape[3] == 4 else pictures
     height, width = pictures.shape[1:3]
@@ -35,4 +35,4 @@ def shrunk(pictures: np.ndarray, side: int = PIXEL_SIDE) -> Tensor:
 
 def pixel_rows(samples: np.ndarray) -> np.ndarray:
     """Points as they are, and pictures shrunk and flattened."""
-    return samples if samples.ndim == 2 else shrunk(samples).flatten(1).numpy()
+    return samples if samples.ndim == 2 else shrunk(samples, PIXEL_SIDE).flatten(1).numpy()

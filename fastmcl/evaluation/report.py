@@ -12,7 +12,8 @@ import torch
 from fastmcl.config_files import build_config, toml_value
 from fastmcl.errors import UserError
 from fastmcl.evaluation.charts import Line, curves, run_colour, stacked_shares
-from fastmcl.evaluation.names import format_score, named_scores
+from fastmcl.evaluation.kept_scores import KeptScores, read_kept
+from fastmcl.evaluation.names import describe_method, format_score, named_scores
 from fastmcl.files import explaining, require_suffix, write_atomically
 from fastmcl.inference.conditions import run_conditions
 from fastmcl.inference.sheets import grid, png, scatter
@@ -23,12 +24,15 @@ from fastmcl.runs.outputs import check_output, run_inputs
 SHARE = "discriminator.share"
 SHEETS_OVER_TIME = 5
 IMAGES_PER_HEAD, DRAWS_PER_HEAD = 12, 100
+NOT_PLOTTED = ("modes", "real_components", "class_score_std", "classifier_accuracy")
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1200px; margin: 2em auto; padding: 0 1em }
 h2 { margin-top: 2em; border-bottom: 1px solid #ccc } h3, td, th { overflow-wrap: anywhere }
 table { border-collapse: collapse } td, th { padding: .2em .8em; text-align: left; border-bottom: 1px solid #eee }
 .figures { display: flex; flex-wrap: wrap; gap: 1em } figure { margin: 0; width: 560px; max-width: 100% }
 figure.sheet { width: 370px } img { width: 100% } .sheet img, .pixels img { image-rendering: pixelated }
+.sheet img, .pixels img { background: repeating-conic-gradient(#ddd 0 25%, #fff 0 50%) 0 0 / 12px 12px }
+.wide { overflow-x: auto } .wide td { white-space: nowrap } .wide th { min-width: 7em }
 figcaption { font-weight: 600 } .key { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 """
 
@@ -52,11 +56,11 @@ def _figures(figures: Iterable[str]) -> str:
     return f'<div class="figures">{"".join(figures)}</div>'
 
 
-def _table(runs: list[_Run], by_run: list[dict[str, str]]) -> str:
-    """A column for each run."""
+def _table(runs: list[_Run], columns: list[dict[str, str]]) -> str:
+    """Each column is of one of `runs`."""
     rows = [f"<tr><th></th>{''.join(f'<th>{run.label}</th>' for run in runs)}</tr>"]
-    for name in dict.fromkeys(name for cells in by_run for name in cells):
-        values = "".join(f"<td>{escape(cells.get(name, '–'))}</td>" for cells in by_run)
+    for name in dict.fromkeys(name for cells in columns for name in cells):
+        values = "".join(f"<td>{escape(cells.get(name, '–'))}</td>" for cells in columns)
         rows.append(f"<tr><th>{escape(name)}</th>{values}</tr>")
     return f"<table>{''.join(rows)}</table>"
 
@@ -73,8 +77,9 @@ def _summary(run: _Run) -> dict[str, str]:
         best = min(comparable, key=lambda record: record["scores"]["distance"])
         cells["scored with"] = f"{method['features']}, {method['generated_count']:,} samples"
         cells["scored at step: last (best)"] = f"{scored[-1]['step']:,} ({best['step']:,})"
+        at_best = {name: format_score(value) for name, value in named_scores(best["scores"]).items()}
         for name, value in named_scores(scored[-1]["scores"]).items():
-            cells[name] = f"{format_score(value)} ({format_score(named_scores(best['scores'])[name])})"
+            cells[name] = f"{format_score(value)} ({at_best.get(name, '–')})"  # An earlier version logged fewer.
     return cells
 
 
@@ -88,7 +93,7 @@ def _scores(record: dict[str, Any]) -> dict[str, float]:
     """Named with their features, so that runs scored differently never share a plot."""
     if "scores" not in record:
         return {}
-    scores = {k: v for k, v in record["scores"].items() if k not in ("modes", "real_components", "class_score_std")}
+    scores = {k: v for k, v in record["scores"].items() if k not in NOT_PLOTTED}
     return {f"{name} ({scores['method']['features']})": value for name, value in named_scores(scores).items()}
 
 
@@ -107,6 +112,37 @@ def _curves(runs: list[_Run], values_of: Callable[[dict[str, Any]], dict[str, fl
     return [_figure(name, curves({"step": lines(name, 0), "minutes": lines(name, 1)})) for name in points]
 
 
+def _comparison(found: list[tuple[_Run, Path, KeptScores]]) -> str:
+    """Results by one method against one set, and the closest pairs at each run's last step among them."""
+    columns, sheets = [], {}
+    for run, path, kept in found:
+        scores = named_scores(kept.scores | {"method": kept.method})
+        columns.append({"step": f"{kept.step:,}"} | {name: format_score(value) for name, value in scores.items()})
+        if (sheet := path.with_suffix(".png")).exists():
+            sheets[run.folder.path] = kept.step, sheet
+    figures = []
+    for name, (step, sheet) in sheets.items():
+        caption = f"Closest pairs of {name} at step {step:,}: each sample, then its nearest real picture"
+        with explaining("read", sheet):
+            figures.append(_figure(caption, sheet.read_bytes(), "pixels"))
+    title = f"Against {kept.data}{', in reverse' if kept.reverse else ''}"
+    table = _table([run for run, _, _ in found], columns)
+    heading = f"<h3>{escape(title)}</h3><p>{escape(describe_method(kept.method))}</p>"
+    return f'{heading}<div class="wide">{table}</div>{_figures(figures)}'
+
+
+def _all_scores(runs: list[_Run], warn: Callable[[str], None]) -> str:
+    """Those that `eval` left, then those of training."""
+    comparable: dict[str, list[tuple[_Run, Path, KeptScores]]] = {}
+    for run in runs:
+        for path, kept in read_kept(run.folder, warn).items():
+            comparable.setdefault(kept.comparison(), []).append((run, path, kept))
+    content = "".join(map(_comparison, comparable.values()))
+    if logged := _curves(runs, _scores):
+        content += f"<h3>During training</h3>{_figures(logged)}"
+    return content or "<p>None yet. Run <code>fastmcl eval</code>, or train with <code>eval.every</code> set.</p>"
+
+
 def specialisation_sheet(trained: TrainedRun) -> bytes:
     """A row of generated images for each head, from head 0 down. Points are coloured by head instead."""
     assert trained.heads is not None
@@ -115,7 +151,7 @@ def specialisation_sheet(trained: TrainedRun) -> bytes:
     if len(shape) == 1:
         points, experts = map(np.concatenate, zip(*batches, strict=True))
         return scatter(points, experts)
-    stride = max(1, shape[1] // 128)
+    stride = max(1, max(shape[1:]) // 128)
     rows: list[list[np.ndarray]] = [[] for _ in range(trained.heads)]
     for images, experts in batches:
         for image, head in zip(images[:, ::stride, ::stride], experts, strict=True):
@@ -124,6 +160,7 @@ def specialisation_sheet(trained: TrainedRun) -> bytes:
         if all(len(row) == IMAGES_PER_HEAD for row in rows):
             break
     blank = np.full_like(image, 128)
+    blank[..., 3:] = 255
     return png(
         grid(np.stack([x for row in rows for x in row + [blank] * (IMAGES_PER_HEAD - len(row))]), IMAGES_PER_HEAD)
     )
@@ -167,10 +204,9 @@ def _settings(runs: list[_Run]) -> str:
 
 def report_page(paths: list[Path], device: torch.device, warn: Callable[[str], None]) -> str:
     runs = [_Run(number, path) for number, path in enumerate(paths)]
-    scores = _curves(runs, _scores)
     sections = {
         "Summary": _table(runs, [_summary(run) for run in runs]),
-        "Scores": _figures(scores) if scores else "<p>None were logged. Train with <code>eval.every</code> set.</p>",
+        "Scores": _all_scores(runs, warn),
         "Losses": _figures(_curves(runs, _losses)),
         "Heads": "".join(f"<h3>{run.label}</h3>{_heads(run, device, warn)}" for run in runs),
         "Samples over time": "".join(f"<h3>{run.label}</h3>{_samples(run)}" for run in runs),

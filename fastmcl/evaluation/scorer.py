@@ -20,6 +20,7 @@ from fastmcl.data.real_set import is_ring
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features, load_features
 from fastmcl.evaluation.pixels import BACKGROUND, pixel_rows
+from fastmcl.evaluation.stacked_modes import classifier_for, count_modes, stacked_scores
 from fastmcl.files import locked, write_atomically
 from fastmcl.inference.trained import TrainedRun, picker
 from fastmcl.metrics.class_score import ClassScore
@@ -99,6 +100,7 @@ class Scorer:
         progress: Progress,
         is_ring: bool,
         *,
+        is_stacked: bool = False,
         with_knn: bool = False,
     ) -> None:
         """k-NN precision and recall take time as the square of the count, so training does without them."""
@@ -113,6 +115,7 @@ class Scorer:
         self._modes = Modes(ring.CENTRES, np.full(len(ring.CENTRES), ring.SIGMA)) if is_ring else None
         if real.array.ndim == 2 and self._labels is not None:
             self._modes = Modes.of_classes(real.array, self._labels)
+        self._classifier = classifier_for(real, cache) if is_stacked else None
 
         key = hashlib.sha256(ascii((STATISTICS_VERSION, features.identity, seed, real.array.shape[1:])).encode())
         for batch in shuffled_batches(real.array, self._chosen):
@@ -152,12 +155,16 @@ class Scorer:
     def score(self, batches: Iterable[np.ndarray], count: int) -> dict[str, Any]:
         from fastmcl.metrics.modes import coverage
 
-        real, modes = self._statistics, self._modes
-        hits = np.zeros(0 if modes is None else len(modes.centres), np.int64)
+        real, modes, classifier = self._statistics, self._modes, self._classifier
+        hits = np.zeros((), np.int64)
 
         def counting_hits() -> Iterator[np.ndarray]:
+            nonlocal hits
             for batch in batches:
-                hits[:] += 0 if modes is None else modes.hits(batch)
+                if modes is not None:
+                    hits = hits + modes.hits(batch)
+                elif classifier is not None:
+                    hits = hits + count_modes(classifier, batch)
                 yield batch
 
         summary = self._summarise(counting_hits(), real["bin_centres"], count)
@@ -181,6 +188,8 @@ class Scorer:
         if modes is not None:
             scores["modes"] = len(hits)
             scores["modes_covered"], scores["on_mode"] = coverage(hits, count)
+        elif classifier is not None:
+            scores |= stacked_scores(classifier, hits)
         scores["method"] = {
             "features": "coordinates" if self._real.array.ndim == 2 else self._features.name,
             "standard_inception": self._features.standard,
@@ -228,4 +237,5 @@ def features_for(config: Config, device: torch.device) -> Features:
 def training_scorer(config: Config, real: Samples, device: torch.device) -> Scorer:
     """Loads the weights and scores the real set now, so that what can fail does so before step one."""
     features, cache = features_for(config, device), cache_folder(config.data.cache)
-    return Scorer(real, features, config.eval.count, 0, cache, lambda done, total: None, is_ring(config.data))
+    count, on_ring, stacked = config.eval.count, is_ring(config.data), config.data.stack_channels
+    return Scorer(real, features, count, 0, cache, lambda done, total: None, on_ring, is_stacked=stacked)
