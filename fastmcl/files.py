@@ -64,22 +64,30 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that appears at `path`, whole, only if the block succeeds. A durable one also survives a power cut."""
+def atomic_path(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Where to write a file that appears at `path`, whole, only if the block succeeds.
+
+    A durable one also survives a power cut.
+    """
     partial = partial_name(path)
     with explaining("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
-                yield file
-                if durable:
-                    file.flush()
+            yield partial
+            if durable:
+                with partial.open("r+b") as file:
                     os.fsync(file.fileno())
             partial.replace(path)
             if durable:
                 sync_folder(path.parent)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    with atomic_path(path, durable) as partial, partial.open("wb") as file:
+        yield file
 
 
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
@@ -105,6 +113,8 @@ def locked(path: Path, seconds: float = -1) -> Iterator[None]:
         lock.release()
 
 
-def require_suffix(path: Path, suffix: str) -> None:
-    if path.suffix.lower() != suffix:
-        raise UserError(f"--out must end in {suffix}; got {path}")
+def require_suffix(path: Path, *suffixes: str, option: str = "--out") -> None:
+    if path.suffix.lower() not in suffixes:
+        raise UserError(f"{option} must end in {' or '.join(suffixes)}; got {path}")
+    if path.is_dir():
+        raise UserError(f"{path} is a folder")

@@ -19,6 +19,8 @@ app = Typer(
 )
 app.command()(train.train)
 app.command()(artifacts.sample)
+app.command()(artifacts.interpolate)
+app.command()(artifacts.project)
 app.command("eval")(judge.evaluate)
 app.command()(judge.report)
 app.command()(artifacts.export)

@@ -1,25 +1,41 @@
-"""`fastmcl sample` and `fastmcl export`."""
+"""`fastmcl sample`, `interpolate`, `project` and `export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from fastmcl.cli.options import Device, Plugins, Reverse, RunPath, Seed, Step
 
 Truncation = Annotated[float | None, Option(help="For StyleGAN2: from 1, all the variety, to 0, the mean image.")]
+Seeds = Annotated[str | None, Option(metavar="3-5,9", help="Each seed names one picture, whatever else is asked for.")]
+Latents = Annotated[list[Path] | None, Option(help="A file from --save-latents or from project. Repeatable.")]
+Classes = Annotated[list[str] | None, Option("--class", help="A label or a sub-folder's name. Repeatable.")]
+Texts = Annotated[list[str] | None, Option("--text", help="A caption. Repeatable.")]
+Inputs = Annotated[Path | None, Option("--input", help="A picture, or a set of them, to translate.")]
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def sample(
     run: RunPath,
     out: Annotated[Path, Option(help="FILE.png for one sheet, FILE.npy for an array, or a new folder for a PNG each.")],
-    count: Annotated[int | None, Option(min=1, help="How many, for each condition given: 64, or 8 an input.")] = None,
-    seed: Seed = 0,
+    seeds: Seeds = None,
+    latents: Latents = None,
+    save_latents: Annotated[Path | None, Option(help="Also write the samples' latents to FILE.npz.")] = None,
+    count: Annotated[
+        int | None, Option(min=1, help="How many random samples, for each condition given: 64, or 8 an input.")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**63 - 1, help="One seed for all --count samples; by default 0.")
+    ] = None,
     head: Annotated[int | None, Option(help="Keep only the samples whose expert is this head, counted from 0.")] = None,
     truncation: Truncation = None,
-    classes: Annotated[list[str] | None, Option("--class", help="A label or a sub-folder's name. Repeatable.")] = None,
-    texts: Annotated[list[str] | None, Option("--text", help="A caption. Repeatable.")] = None,
-    pictures: Annotated[Path | None, Option("--input", help="A picture, or a set of them, to translate.")] = None,
+    classes: Classes = None,
+    texts: Texts = None,
+    pictures: Inputs = None,
     reverse: Reverse = False,
     step: Step = None,
     device: Device = "auto",
@@ -29,23 +45,82 @@ def sample(
     from fastmcl.cli import terminal
     from fastmcl.evaluation.run import Run
 
+    options = _given(seeds=seeds, latents=latents, truncation=truncation, classes=classes, texts=texts, inputs=pictures)
     with terminal.counters() as counting:
         opened = Run(run, device, step, terminal.warn, counting)
-        conditions = {"classes": classes or [], "texts": texts or [], "inputs": pictures, "reverse": reverse}
-        total = opened.save_samples(out, count, seed=seed, head=head, truncation=truncation, **conditions)
-    terminal.say(f"wrote {total:,} samples of step {opened.step} to {out}")
+        total = opened.save_samples(
+            out, count, seed=seed, head=head, save_latents=save_latents, reverse=reverse, **options
+        )
+    also = "" if save_latents is None else f", and their latents to {save_latents}"
+    terminal.say(f"wrote {total:,} sample{'s' * (total != 1)} of step {opened.step} to {out}{also}")
+
+
+def interpolate(
+    run: RunPath,
+    out: Annotated[Path, Option(help="FILE.gif or FILE.mp4; or, for the frames, FILE.npy, FILE.png or a new folder.")],
+    seeds: Seeds = None,
+    latents: Latents = None,
+    frames: Annotated[int | None, Option(help="In the whole loop; by default 50 for each seed or latent.")] = None,
+    fps: Annotated[float | None, Option(help="Frames a second; by default 25.")] = None,
+    scale: Annotated[int | None, Option(help="Enlarge this many times; by default to 256 pixels or more.")] = None,
+    truncation: Truncation = None,
+    classes: Classes = None,
+    texts: Texts = None,
+    pictures: Inputs = None,
+    reverse: Reverse = False,
+    step: Step = None,
+    device: Device = "auto",
+    plugin: Plugins = None,
+) -> None:
+    """Make a video of a smooth loop through the pictures of some seeds or latents."""
+    from fastmcl.cli import terminal
+    from fastmcl.evaluation.run import Run
+
+    options = _given(seeds=seeds, latents=latents, truncation=truncation, classes=classes, texts=texts, inputs=pictures)
+    with terminal.counters() as counting:
+        opened = Run(run, device, step, terminal.warn, counting)
+        total = opened.save_interpolation(out, frames=frames, fps=fps, scale=scale, reverse=reverse, **options)
+    terminal.say(f"wrote {total:,} frames of step {opened.step} to {out}")
+
+
+def project(
+    run: RunPath,
+    pictures: Annotated[Path, Option("--input", help="The picture to redraw, or a set of them.")],
+    out: Annotated[
+        Path | None, Option(help="NAME.png or NAME.npz: both are written. By default INPUT-projected.png, here.")
+    ] = None,
+    steps: Annotated[int | None, Option(help="Of gradient descent, for each picture; by default 500.")] = None,
+    classes: Annotated[
+        list[str] | None, Option("--class", help="Search this class, and not all of them. Repeatable.")
+    ] = None,
+    seed: Seed = 0,
+    step: Step = None,
+    device: Device = "auto",
+    plugin: Plugins = None,
+) -> None:
+    """Find the latent that best redraws a picture. It needs no download."""
+    from fastmcl.cli import terminal
+    from fastmcl.evaluation.run import Run
+
+    out = out or Path(f"{pictures.resolve().stem}-projected.png")
+    with terminal.counters() as counting:
+        opened = Run(run, device, step, terminal.warn, counting)
+        errors = opened.project(pictures, out, seed=seed, **_given(steps=steps, classes=classes)).errors
+    spread = "" if len(errors) == 1 else f" on average, from {errors.min():.1f} to {errors.max():.1f}"
+    terminal.say(f"the root mean square error is {errors.mean():.1f} levels of 255{spread}")
+    terminal.say(f"wrote {out} and {out.with_suffix('.npz' if out.suffix.lower() == '.png' else '.png')}")
 
 
 def export(
     run: RunPath,
-    out: Annotated[Path, Option(help="FILE.pt2, a torch.export file.")],
+    out: Annotated[Path, Option(help="FILE.pt2 for torch.export, or FILE.onnx.")],
     truncation: Truncation = None,
     reverse: Reverse = False,
     step: Step = None,
     device: Annotated[str, Option(help="The device that the file's weights are for.")] = "cpu",
     plugin: Plugins = None,
 ) -> None:
-    """Write a run's averaged generator as a file that needs only torch."""
+    """Write a run's averaged generator as one file that runs without fastmcl."""
     from fastmcl.cli import terminal
     from fastmcl.evaluation.run import Run
 

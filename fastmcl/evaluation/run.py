@@ -1,11 +1,12 @@
 """The object that `fastmcl.train` and `fastmcl.open_run` return."""
 
+import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +18,18 @@ from fastmcl.data.decode import Progress
 from fastmcl.devices import choose_device
 from fastmcl.errors import UserError
 from fastmcl.evaluation.evaluate import Evaluation
-from fastmcl.files import require_suffix
-from fastmcl.inference.conditions import check_conditions, given_conditions, run_conditions
-from fastmcl.inference.sheets import check_destination, write_samples
-from fastmcl.inference.trained import TrainedRun, picker
+from fastmcl.inference.choice import Choice, Names
+from fastmcl.inference.conditions import read_pictures
+from fastmcl.inference.export import export_generator
+from fastmcl.inference.latent_files import as_arrays, check_latents_destination, write_latents
+from fastmcl.inference.projection import STEPS, Projection, check_projectable, project
+from fastmcl.inference.projection_files import projection_files, write_projection
+from fastmcl.inference.sampling import Drawing, named_samples, random_samples, write_drawing
+from fastmcl.inference.seeds import Seeds
+from fastmcl.inference.sheets import check_destination
+from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.video import write_frames
+from fastmcl.inference.walk import Walk
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder, open_checkpoint
 from fastmcl.runs.outputs import check_output, run_inputs
@@ -29,19 +38,6 @@ from fastmcl.tasks.task import task_for
 AnyPath = str | PathLike[str]
 Counting = Callable[[str], Progress]
 """From an activity's name to the function that is told how far it has come."""
-SAMPLES, SAMPLES_PER_INPUT = 64, 8
-
-
-class _Drawing(NamedTuple):
-    trained: TrainedRun
-    batches: Iterator[np.ndarray]
-    total: int
-    conditions: np.ndarray | None
-    names: list[str]
-
-
-def _listed(given: str | int | Sequence[str | int]) -> list[str]:
-    return [str(given)] if isinstance(given, str | int) else [str(item) for item in given]
 
 
 class Run:
@@ -102,52 +98,106 @@ class Run:
         """Raise unless `out` can be written without harm to this run, its data or these other inputs."""
         check_output(out, *inputs, *run_inputs(self._absolute, self.config))
 
-    def _draw(
+    def _choice(self, truncation: float | None = None, reverse: bool = False, **asked: Any) -> Choice:
+        return Choice(self._trained(truncation, reverse), self._counting("decoding"), self._warn, **asked)
+
+    def _sample(
         self,
         out: Path | None,
-        count: int | None = None,
+        count: int | None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         head: int | None = None,
-        truncation: float | None = None,
-        classes: str | int | Sequence[str | int] = (),
-        texts: str | Sequence[str] = (),
-        inputs: AnyPath | None = None,
-        reverse: bool = False,
-    ) -> _Drawing:
-        trained, pictures = self._trained(truncation, reverse), None if inputs is None else Path(inputs)
-        each = count if count is not None else SAMPLES_PER_INPUT if pictures else SAMPLES
-        if each < 1 or seed < 0:
-            raise UserError(f"the count must be at least 1, and the seed at least 0; got {each} and {seed}")
-        asked = _listed(classes), _listed(texts), pictures
-        check_conditions(trained, *asked)
-        if out is not None:
-            self.check_output(out, pictures)
-            check_destination(out, each, trained.shapes.sample)
-        progress = self._counting("decoding")
-        pool, names = given_conditions(trained, *asked, progress, self._warn) or (None, [])
-        pick = picker(run_conditions(trained, progress), seed=seed) if pool is None else picker(pool, each)
-        total = each * (1 if pool is None else len(pool))
-        if head is None:
-            return _Drawing(trained, trained.generate(total, seed, pick), total, pool, names)
-        if total > each:
-            raise UserError("--head takes one class, text or picture at a time")
-        return _Drawing(trained, trained.generate_for_head(head, total, seed, pick), total, pool, names)
+        save_latents: AnyPath | None = None,
+        **options: Any,
+    ) -> tuple[Choice, Drawing, Callable[[], None]]:
+        """The last of these writes the latents, if they were asked for."""
+        choice, file = self._choice(**options), None if save_latents is None else Path(save_latents)
+        self.check_output(out, *choice.files)
+        if file is not None:
+            if out is not None and os.path.realpath(out) == os.path.realpath(file):
+                raise UserError(f"--out and --save-latents are both {out}")
+            self.check_output(file, *choice.files)
+            check_latents_destination(file, self.classes)
+        if not choice.names_latents:
+            drawing = random_samples(choice, count, seed or 0, head, file is not None, out)
+        elif (count, seed, head) == (None, None, None):
+            drawing = named_samples(choice)
+        else:
+            raise UserError("--seeds and --latents name the pictures, so leave out --count, --seed and --head")
+        if file is None:
+            return choice, drawing, lambda: None
+        return choice, drawing, partial(write_latents, file, as_arrays(drawing.latents, self.classes))
 
     def sample(self, count: int | None = None, **options: Any) -> np.ndarray:
         """Return uint8 NHWC images, or float32 `[N, D]` points: `count` for each condition given.
 
-        The options are those of `fastmcl sample`: `seed`, `head`, `truncation`, `classes`, `texts`, `inputs` (a path)
-        and `reverse`.
+        The options are those of `fastmcl sample`: `seed`, `head`, `seeds`, `latents`, `save_latents`, `truncation`,
+        `classes`, `texts`, `inputs` (a path) and `reverse`.
         """
-        return np.concatenate([*self._draw(None, count, **options).batches])
+        _, drawing, save_latents = self._sample(None, count, **options)
+        samples = np.concatenate([*drawing.batches])
+        save_latents()
+        return samples
 
     def save_samples(self, out: AnyPath, count: int | None = None, **options: Any) -> int:
         """Write what `sample` returns to a .png sheet, a .npy file or a new folder. Return how many there are."""
-        trained, batches, total, conditions, names = self._draw(Path(out), count, **options)
-        experts = trained.experts if trained.heads and not trained.task.condition else None
-        write_samples(batches, total, trained.shapes.sample, Path(out), experts, conditions, names)
-        return total
+        choice, drawing, save_latents = self._sample(Path(out), count, **options)
+        write_drawing(choice, drawing, Path(out))
+        save_latents()
+        return drawing.total
+
+    def interpolate(self, seeds: Seeds | None = None, *, frames: int | None = None, **options: Any) -> np.ndarray:
+        """Return the uint8 NHWC frames of a smooth loop through the seeds' pictures.
+
+        The options are `sample`'s `latents`, `truncation`, `classes`, `texts`, `inputs` and `reverse`.
+        """
+        return np.stack([*self._frames(Walk(self._choice(seeds=seeds, **options), frames))])
+
+    def save_interpolation(
+        self,
+        out: AnyPath,
+        seeds: Seeds | None = None,
+        *,
+        frames: int | None = None,
+        fps: float | None = None,
+        scale: int | None = None,
+        **options: Any,
+    ) -> int:
+        """Stream what `interpolate` returns to a .gif or an .mp4, or as `save_samples` does. Return the frame count."""
+        path, choice = Path(out), self._choice(seeds=seeds, **options)
+        self.check_output(path, *choice.files)
+        walk = Walk(choice, frames)
+        write_frames(path, self._frames(walk), walk.frames, choice.trained.shapes.sample, fps, scale)
+        return walk.frames
+
+    def _frames(self, walk: Walk) -> Iterator[np.ndarray]:
+        progress = self._counting("drawing")
+        for done, frame in enumerate(walk, 1):
+            progress(done, walk.frames)
+            yield frame
+
+    def project(
+        self, pictures: AnyPath, out: AnyPath | None = None, *, classes: Names = (), steps: int = STEPS, seed: int = 0
+    ) -> Projection:
+        """Find the latent that best redraws a picture, or each of a set. `classes` narrows the search to those.
+
+        With `out`, which is NAME.png or NAME.npz, the redrawn picture and the latents are written to those two files.
+        """
+        choice = self._choice(classes=classes)
+        check_projectable(choice.trained, steps, seed)
+        files = () if out is None else projection_files(Path(out))
+        for file in files:
+            self.check_output(file, pictures)
+        given = choice.conditions()
+        numbers = range(len(self.classes)) if given is None else given.pool.tolist()
+        targets = read_pictures(choice.trained, Path(pictures), choice.decoding, self._warn).array
+        if files:
+            check_destination(files[0], 2 * len(targets), choice.trained.shapes.sample)
+        projection = project(choice.trained, targets, numbers, steps, seed, self._counting("projecting"))
+        if files:
+            write_projection(projection, *files)
+        return projection
 
     def evaluate(
         self,
@@ -182,11 +232,10 @@ class Run:
         return path
 
     def export(self, out: AnyPath, *, truncation: float | None = None, reverse: bool = False) -> list[tuple[int, ...]]:
-        """Write the generator as a torch.export file, FILE.pt2. Return one sample's inputs' shapes, then its own."""
-        require_suffix(Path(out), ".pt2")
+        """Write the generator as FILE.pt2 or FILE.onnx. Return one sample's inputs' shapes, then its own."""
         self.check_output(Path(out))
         trained = self._trained(truncation, reverse)
-        trained.export(Path(out))
+        export_generator(trained, Path(out))
         return [*(tuple(x.shape[1:]) for x in trained.example_inputs()), trained.shapes.sample]
 
     def report(self, out: AnyPath | None = None) -> Path:

@@ -1,1 +1,1 @@
-"""A trained run: sampling and exporting."""
+"""A trained run: sampling, interpolating, projecting and exporting."""

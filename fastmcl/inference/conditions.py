@@ -1,4 +1,4 @@
-"""What `fastmcl sample` gives a conditional generator: the user's classes, texts or pictures, or else the run's."""
+"""What a conditional generator is given: the user's classes, texts or pictures, or else the run's."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastmcl.config.data import DataSettings
 from fastmcl.data.decode import Progress
-from fastmcl.data.load import cache_folder, load_images
+from fastmcl.data.load import Samples, load_like
 from fastmcl.data.sentences import embed
 from fastmcl.errors import UserError, nearest
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.tasks.samples import load_samples
+
+OPTIONS = {"class": "--class", "text": "--text", "image": "--input"}
 
 
 class Conditions(NamedTuple):
@@ -31,13 +32,31 @@ def run_conditions(trained: TrainedRun, progress: Progress = lambda done, total:
 
 def check_conditions(trained: TrainedRun, classes: list[str], texts: list[str], pictures: Path | None) -> None:
     """Refuse a kind of condition that the run does not take."""
-    for option, given, condition, kind in (
-        ("--class", classes, "class", "class-conditional"),
-        ("--text", texts, "text", "text-to-image"),
-        ("--input", pictures, "image", "translation"),
+    for given, condition, kind in (
+        (classes, "class", "class-conditional"),
+        (texts, "text", "text-to-image"),
+        (pictures, "image", "translation"),
     ):
         if given and trained.task.condition != condition:
-            raise UserError(f"{option} needs a {kind} run")
+            raise UserError(f"{OPTIONS[condition]} needs a {kind} run")
+
+
+def class_numbers(trained: TrainedRun, names: list[str]) -> np.ndarray:
+    known = {name: number for number, name in enumerate(trained.shapes.classes)}
+    for name in names:
+        if name not in known:
+            raise UserError(
+                f"this run has no class {name!r}; the nearest of its {len(known)} is {nearest(name, known)!r}"
+            )
+    return np.array([known[name] for name in names])
+
+
+def read_pictures(trained: TrainedRun, path: Path, progress: Progress, warn: Callable[[str], None]) -> Samples:
+    """A picture, or a set of them, brought to the run's size as its own were."""
+    samples = load_like(path, trained.config.data, progress)
+    for note in samples.notes:
+        warn(note)
+    return samples
 
 
 def given_conditions(
@@ -49,22 +68,13 @@ def given_conditions(
     warn: Callable[[str], None],
 ) -> Conditions | None:
     """They must have passed `check_conditions`."""
-    config, known = trained.config, trained.shapes.classes
     if classes:
-        for name in classes:
-            if name not in known:
-                raise UserError(
-                    f"this run has no class {name!r}; the nearest of its {len(known)} is {nearest(name, known)!r}"
-                )
-        return Conditions(np.array([known.index(name) for name in classes]), [])
+        return Conditions(class_numbers(trained, classes), [])
     if texts:
         if not all(text.strip() for text in texts):
             raise UserError("--text is empty")
-        return Conditions(embed(texts, config.text.encoder), [])
+        return Conditions(embed(texts, trained.config.text.encoder), [])
     if pictures is None:
         return None
-    settings = DataSettings(range=config.data.range)  # The run's other ways of reading belong to its own files.
-    samples = load_images(pictures, config.data.size, config.data.channels, cache_folder(), progress, settings=settings)
-    for note in samples.notes:
-        warn(note)
+    samples = read_pictures(trained, pictures, progress, warn)
     return Conditions(samples.array, samples.names)

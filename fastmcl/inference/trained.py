@@ -1,7 +1,7 @@
 """A trained run's networks, for sampling and scoring."""
 
 import copy
-import io
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,9 +16,7 @@ from torch import Tensor
 
 from fastmcl.data.arrays import release_pages
 from fastmcl.data.units import InUserUnits, PointUnits, to_network, to_stored
-from fastmcl.devices import is_out_of_memory
 from fastmcl.errors import UserError
-from fastmcl.files import write_atomically
 from fastmcl.inference.assignment import Batch, HeadAssigner
 from fastmcl.models.registry import StyleBased
 from fastmcl.runs.checkpoint import Checkpoint
@@ -99,30 +97,37 @@ class TrainedRun:
             generator = self.generator
             if not isinstance(generator, StyleBased) or not 0 <= truncation <= 1:
                 raise UserError("--truncation takes a value from 0 to 1, and needs a StyleGAN2 run")
-            if self._untruncated is self.generator:
+            if not self.is_truncated:
                 self._untruncated = copy.deepcopy(self.generator)
             generator.truncate(truncation)
         if reverse:
             self.task.reverse(self.generator)
             self.is_reversed = True
 
-    def _on_device(self, stored: np.ndarray) -> Tensor:
+    @property
+    def is_truncated(self) -> bool:
+        return self._untruncated is not self.generator
+
+    def on_device(self, stored: np.ndarray) -> Tensor:
         return to_network(torch.tensor(stored, device=self.device), self.task.family.tuned)
 
     @contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
+    def seeded(self, seed: int) -> Iterator[None]:
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(seed)
             yield
 
-    def _draw(self, generator: Any, count: int, seed: int, pick: Pick | None) -> Iterator[Stored]:
+    def _noise_batches(self, seed: int) -> Iterator[np.ndarray]:
         rng = np.random.default_rng(seed)
+        while True:
+            yield rng.standard_normal((self.batch, self.noise_size), np.float32)
+
+    def _draw(self, generator: Any, count: int, seed: int, pick: Pick | None) -> Iterator[Stored]:
         options = {"fresh_noise": True} if isinstance(generator, StyleBased) else {}
-        for start in range(0, count, self.batch):
-            noise = rng.standard_normal((self.batch, self.noise_size), np.float32)
+        for start, noise in zip(range(0, count, self.batch), self._noise_batches(seed), strict=False):
             conditions = None if pick is None else pick(start + np.arange(self.batch))
-            with self._seeded(int(noise.view(np.uint32)[0, 0])):
-                inputs = (self._on_device(x) for x in (noise, conditions) if x is not None)
+            with self.seeded(int(noise.view(np.uint32)[0, 0])):
+                inputs = (self.on_device(x) for x in (noise, conditions) if x is not None)
                 samples = to_stored(generator(*inputs, **options)[: count - start]).cpu().numpy()
             yield samples, None if conditions is None else conditions[: count - start]
 
@@ -177,20 +182,39 @@ class TrainedRun:
             for samples, classes in self._batches(*draw(count), size):
                 yield self._networks["augmenter"](samples) if "augmenter" in self._networks else samples, classes
 
-        with self._seeded(CALIBRATION_SEED):
+        with self.seeded(CALIBRATION_SEED):
             return HeadAssigner(self.task, self._networks, as_training_sees_them())
 
     def _batches(self, samples: np.ndarray, classes: np.ndarray | None, size: int) -> Iterator[Batch]:
         for start in range(0, len(samples), size):
             rows = slice(start, start + size)
-            batch = self._on_device(samples[rows])
+            batch = self.on_device(samples[rows])
             batch = batch if self._units is None else self._units.standardise(batch)
-            yield batch, None if classes is None else self._on_device(classes[rows])
+            yield batch, None if classes is None else self.on_device(classes[rows])
 
     def _assign(self, assigner: HeadAssigner, samples: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
         return np.concatenate([assigner(*batch).cpu().numpy() for batch in self._batches(samples, classes, self.batch)])
 
     def generate_for_head(self, head: int, count: int, seed: int, pick: Pick | None = None) -> Iterator[np.ndarray]:
+        return (batch[rows] for batch, rows in self._rows_for_head(head, count, seed, pick))
+
+    def numbered_noise(
+        self, count: int, seed: int, pick: Pick | None, head: int | None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """The noise of each sample that `generate` or `generate_for_head` gives, after its number among the draws."""
+        if head is None:
+            return zip(range(count), itertools.chain.from_iterable(self._noise_batches(seed)), strict=False)
+        batches = zip(self._rows_for_head(head, count, seed, pick), self._noise_batches(seed), strict=False)
+        return (
+            (index * self.batch + row, noise[row].copy())
+            for index, ((_, rows), noise) in enumerate(batches)
+            for row in rows
+        )
+
+    def _rows_for_head(
+        self, head: int, count: int, seed: int, pick: Pick | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Batches of samples, each with the rows that are this head's."""
         if self.is_snapshot:
             raise UserError(f"--head needs a checkpoint, and of step {self.step} only the generator was kept")
         if self.heads is None:
@@ -199,9 +223,9 @@ class TrainedRun:
             raise UserError(f"--head must be from 0 to {self.heads - 1}; got {head}")
         found = drawn = 0
         for batch, experts in self.generate_with_experts(2**62, seed, pick):
-            kept = batch[experts == head][: count - found]
+            kept = np.flatnonzero(experts == head)[: count - found]
             found, drawn = found + len(kept), drawn + len(batch)
-            yield kept
+            yield batch, kept
             if found == count:
                 return
             if drawn > DRAWS_PER_HEAD_SAMPLE * self.heads * (found + 5):
@@ -210,18 +234,3 @@ class TrainedRun:
     def example_inputs(self) -> tuple[Tensor, ...]:
         """A batch of two for the generator."""
         return tuple(x.to(self.device) for x in example_inputs(self.task, self.shapes))
-
-    def export(self, path: Path) -> None:
-        """A `torch.export` file with a dynamic batch, which needs only torch to run."""
-        inputs = self.example_inputs()
-        try:
-            dynamic_batch = [{0: torch.export.Dim.DYNAMIC}] * len(inputs)
-            program = torch.export.export(self.generator, inputs, dynamic_shapes=dynamic_batch)
-        except Exception as error:  # A user's generator can defeat the tracer in many ways.
-            if is_out_of_memory(error):
-                raise
-            cause = str(error).strip().partition("\n")[0][:300]
-            raise UserError(f"torch.export cannot trace this generator with a dynamic batch: {cause}") from error
-        content = io.BytesIO()
-        torch.export.save(program, content)
-        write_atomically(path, content.getvalue())

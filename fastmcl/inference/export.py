@@ -1,0 +1,85 @@
+"""The generator as one file that runs without fastmcl."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from fastmcl.devices import is_out_of_memory
+from fastmcl.errors import UserError
+from fastmcl.files import require_suffix, write_atomically
+from fastmcl.inference.trained import TrainedRun
+
+CONDITION_NAMES = {"class": "classes", "text": "embeddings", "image": "sources"}
+OPSET = 18
+LARGEST_ONNX = 2**31 - 2**24
+"""Bytes of weights. A protocol buffer holds 2 GiB, with the graph."""
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A user's generator can defeat the tracer in many ways.
+        if is_out_of_memory(error):
+            raise
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        raise UserError(f"{failure}: {cause}") from error
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own deprecations, and of torchvision's absence, which no user can act on."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _traced(trained: TrainedRun) -> torch.export.ExportedProgram:
+    inputs = trained.example_inputs()
+    with _explained("torch.export cannot trace this generator with a dynamic batch"):
+        dynamic_batch = [{0: torch.export.Dim.DYNAMIC}] * len(inputs)
+        return torch.export.export(trained.generator, inputs, dynamic_shapes=dynamic_batch)
+
+
+def _pt2(trained: TrainedRun) -> bytes:
+    content = io.BytesIO()
+    torch.export.save(_traced(trained), content)
+    return content.getvalue()
+
+
+def _onnx(trained: TrainedRun) -> bytes:
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise UserError("a .onnx file needs fastmcl's extra [onnx]: `pip install onnx onnxscript`")
+    if sum(weight.nbytes for weight in trained.generator.state_dict().values()) > LARGEST_ONNX:
+        raise UserError("one .onnx file holds at most 2 GiB, and this generator is larger; write a .pt2 file")
+    condition, program = trained.task.condition, _traced(trained)
+    inputs = ["noise"] if condition is None else ["noise", CONDITION_NAMES[condition]]
+    output = "points" if trained.shapes.are_points else "images"
+    with _explained("ONNX cannot express this generator"), _quietly():
+        exported = torch.onnx.export(
+            program, input_names=inputs, output_names=[output], opset_version=OPSET, verbose=False
+        )
+    assert exported is not None
+    graph = exported.model.graph
+    for value in (*graph.inputs, *graph.outputs):
+        value.shape = type(value.shape)(["batch", *value.shape[1:]])
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    return exported.model_proto.SerializeToString()
+
+
+def export_generator(trained: TrainedRun, out: Path) -> None:
+    """A `torch.export` or an ONNX file, as `out` says, with a dynamic batch."""
+    require_suffix(out, ".pt2", ".onnx")
+    write_atomically(out, _pt2(trained) if out.suffix.lower() == ".pt2" else _onnx(trained))

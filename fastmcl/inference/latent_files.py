@@ -1,0 +1,121 @@
+"""Latents as arrays and files. docs/generating.md gives the format."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastmcl.data.array_files import read_array, reading_arrays
+from fastmcl.errors import UserError
+from fastmcl.files import atomic_file, format_bytes, require_suffix
+from fastmcl.inference.conditions import class_numbers
+from fastmcl.inference.latents import Latent
+from fastmcl.inference.seeds import MOST_LATENTS, listed_seeds
+from fastmcl.inference.trained import TrainedRun
+from fastmcl.models.registry import StyleBased
+
+LARGEST_FILE = 10**9
+KEYS = ("z", "w", "classes", "seeds")
+
+Source = str | PathLike[str] | np.ndarray | torch.Tensor | Mapping[str, Any]
+"""A file, an array of latents, or the arrays of a .npz by name."""
+
+
+def _read(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+    if path.suffix.lower() == ".npy":
+        return read_array(path)
+    if path.suffix.lower() != ".npz":
+        raise UserError(f"--latents must be a .npz or a .npy file; got {path}")
+    with reading_arrays(path), zipfile.ZipFile(path) as archive:
+        members = {key: archive.getinfo(f"{key}.npy") for key in KEYS if f"{key}.npy" in archive.namelist()}
+        if sum(member.file_size for member in members.values()) > LARGEST_FILE:
+            raise UserError(f"{path} holds more than {format_bytes(LARGEST_FILE)} of latents; divide it")
+        return {key: np.lib.format.read_array(archive.open(member)) for key, member in members.items()}
+
+
+def _as_array(values: Any) -> np.ndarray:
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
+def _by_name(source: Source) -> dict[str, np.ndarray]:
+    found = _read(Path(source)) if isinstance(source, str | PathLike) else source
+    if isinstance(found, Mapping):
+        return {key: _as_array(found[key]) for key in KEYS if key in found}
+    values = np.atleast_2d(_as_array(found))
+    return {"w" if values.ndim == 3 else "z": values}
+
+
+def _values(trained: TrainedRun, arrays: dict[str, np.ndarray], origin: str) -> np.ndarray:
+    if ("z" in arrays) == ("w" in arrays):
+        raise UserError(f"{origin} must hold either an array z or an array w, as --save-latents and project write")
+    if "z" in arrays:
+        values, shape = arrays["z"], (trained.noise_size,)
+    elif isinstance(trained.generator, StyleBased):
+        values, shape = arrays["w"], tuple(trained.generator.styles(*trained.example_inputs()).shape[1:])
+    else:
+        raise UserError(f"{origin} holds latents in W, which need a StyleGAN2 run")
+    if values.shape[1:] != shape or not 1 <= len(values) <= MOST_LATENTS:
+        fitting = f"[N, {', '.join(map(str, shape))}], with N from 1 to {MOST_LATENTS:,}"
+        raise UserError(f"the latents in {origin} are {list(values.shape)}, and this run takes {fitting}")
+    if values.dtype.kind not in "fiu" or not (np.abs(values) <= np.finfo(np.float32).max).all():
+        raise UserError(f"the latents in {origin} must be finite numbers")
+    return np.array(values, np.float32)
+
+
+def read_latents(trained: TrainedRun, source: Source) -> list[Latent]:
+    origin = str(source) if isinstance(source, str | PathLike) else "what was given"
+    arrays = _by_name(source)
+    values = _values(trained, arrays, origin)
+    for key in ("classes", "seeds"):
+        if key in arrays and arrays[key].shape != (len(values),):
+            raise UserError(f"{origin} has {len(values):,} latents, and its {key} are {list(arrays[key].shape)}")
+    classes: Any = [None] * len(values)
+    seeds: Any = listed_seeds(arrays["seeds"].tolist()) if "seeds" in arrays else [None] * len(values)
+    if "classes" in arrays and "z" in arrays:
+        if not trained.shapes.classes:
+            raise UserError(f"the latents in {origin} have classes, and this run has none")
+        classes = class_numbers(trained, [str(name) for name in arrays["classes"]])
+    return [Latent(*row) for row in zip(values, classes, seeds, strict=True)]
+
+
+def as_arrays(latents: Sequence[Latent], classes: Sequence[str]) -> dict[str, np.ndarray]:
+    """`classes` names the run's. Texts and pictures that the latents go with are left out."""
+    if len({latent.is_in_w for latent in latents}) > 1:
+        raise UserError("--save-latents cannot put latents in Z and in W into one file")
+    arrays = {"w" if latents[0].is_in_w else "z": np.stack([latent.value for latent in latents])}
+    if classes and "z" in arrays:
+        arrays["classes"] = np.array(classes)[np.array([latent.condition for latent in latents])]
+    if all(latent.seed is not None for latent in latents):
+        arrays["seeds"] = np.array([latent.seed for latent in latents], np.int64)
+    return arrays
+
+
+def _holds_latents(path: Path) -> bool:
+    try:
+        if path.suffix.lower() == ".npy":
+            array = read_array(path)
+            return array.dtype == np.float32 and array.ndim in (2, 3)
+        with zipfile.ZipFile(path) as archive:
+            return {name.removesuffix(".npy") for name in archive.namelist()} <= set(KEYS)
+    except (UserError, OSError, zipfile.BadZipFile):
+        return False
+
+
+def check_latents_destination(path: Path, classes: Sequence[str]) -> None:
+    require_suffix(path, ".npz", ".npy", option="--save-latents")
+    if classes and path.suffix.lower() == ".npy":
+        raise UserError(f"a .npy file cannot keep the latents' classes; write {path.with_suffix('.npz')}")
+    if path.exists() and not _holds_latents(path):
+        raise UserError(f"{path} exists and does not hold latents, so it is not replaced; write somewhere else")
+
+
+def write_latents(path: Path, arrays: dict[str, Any]) -> None:
+    with atomic_file(path) as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, arrays["w" if "w" in arrays else "z"])
+        else:
+            np.savez(file, **arrays)

@@ -1,0 +1,71 @@
+"""A smooth, closed walk through latents."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastmcl.errors import UserError
+from fastmcl.inference.choice import Choice
+from fastmcl.inference.latents import Latent, draw, in_w
+
+FRAMES_PER_STOP = 50
+MOST_STOPS, MOST_FRAMES = 1000, 1_000_000
+
+
+def _stops(choice: Choice) -> list[Latent]:
+    latents, conditions = choice.latents(), choice.conditions()
+    if conditions is None:
+        return latents
+    count = max(len(latents), len(conditions.pool))
+    if not {len(latents), len(conditions.pool)} <= {1, count}:
+        raise UserError(
+            f"give one class, text or input for the whole walk, or one for each of its {len(latents):,} latents; "
+            f"got {len(conditions.pool):,}"
+        )
+    return [
+        latents[i % len(latents)]._replace(condition=conditions.pool[i % len(conditions.pool)]) for i in range(count)
+    ]
+
+
+class Walk:
+    """A periodic cubic spline, so that it turns no corner at a stop, nor where the loop closes."""
+
+    def __init__(self, choice: Choice, frames: int | None) -> None:
+        from scipy.interpolate import CubicSpline  # It takes a while to import.
+
+        self._trained = choice.trained
+        if self._trained.shapes.are_points:
+            raise UserError("interpolate needs a run that makes pictures, and this one makes points")
+        stops = _stops(choice)
+        if not 2 <= len(stops) <= MOST_STOPS:
+            raise UserError(f"a walk needs from 2 to {MOST_STOPS:,} stops, as in --seeds 1,2,3; got {len(stops):,}")
+        self.frames = FRAMES_PER_STOP * len(stops) if frames is None else frames
+        if not len(stops) <= self.frames <= MOST_FRAMES:
+            raise UserError(
+                f"--frames counts the whole loop, and must be from {len(stops):,}, one for each stop, to "
+                f"{MOST_FRAMES:,}; got {self.frames:,}"
+            )
+        self._loop = [in_w(self._trained, stop) for stop in (*stops, stops[0])]
+        values = np.stack([stop.value for stop in self._loop]).astype(np.float64)
+        self._spline = CubicSpline(np.arange(len(values)), values, bc_type="periodic")
+
+    def latent_at(self, frame: int) -> tuple[np.ndarray, Latent, Latent, float]:
+        """The frame's latent, the stops before and after it, and the later one's weight, eased from 0 to 1."""
+        passed, remainder = divmod(frame * (len(self._loop) - 1), self.frames)
+        before, after, fraction = self._loop[passed], self._loop[passed + 1], remainder / self.frames
+        if remainder == 0:
+            return before.value, before, after, 0.0
+        value, weight = self._spline(passed + fraction), fraction**2 * (3 - 2 * fraction)
+        if not before.is_in_w and value.any():  # Between two draws noise is shorter than any that training saw.
+            norm = (1 - weight) * np.linalg.norm(before.value) + weight * np.linalg.norm(after.value)
+            value *= norm / np.linalg.norm(value)
+        return value.astype(np.float32), before, after, weight
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for frame in range(self.frames):
+            value, before, after, weight = self.latent_at(frame)
+            picture = draw(self._trained, before._replace(value=value))
+            if not np.array_equal(before.condition, after.condition):  # There is no class between two, so it fades.
+                faded = (1 - weight) * picture + weight * draw(self._trained, after._replace(value=value))
+                picture = faded.round().astype(np.uint8)
+            yield picture
