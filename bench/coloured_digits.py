@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fastmcl.bench.reproduce.judges import COLOURS
 from fastmcl.data.load import cache_folder, load_images
 
 COUNT = 12_000
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "blue": (0, 0, 1), "yellow": (1, 1, 0), "white": (1, 1, 1)}
 
 
 def main(mnist: Path, out: Path) -> None:

@@ -24,7 +24,7 @@ def test_the_kernels_and_whole_graph_tracing_follow_eager(preset, device, traced
     overrides = EVERYTHING | {"engine.precision": "fp32", "engine.cuda_graph": False, "optimizer.lr": 1e-5}
     eager = tiny_losses(3, overrides | {"engine.compile": False, "loss.backend": "torch"}, preset, device)
     with tiny_engine(overrides | {"engine.compile": True, "loss.backend": "triton"}, preset, device) as engine:
-        assert traced_only.count == len(engine.recipe.phases) + 1
+        assert traced_only.count == len({phase.loss for phase in engine.recipe.phases}) + 1
         with torch.compiler.set_stance("fail_on_recompile"):
             torch.testing.assert_close(losses(engine, 3), eager, rtol=1e-3, atol=1e-3)
 
@@ -101,7 +101,14 @@ def test_resume_sample_eval_report_and_export(fastmcl, preset, data_for):
 def test_every_preset_trains_every_weight(fastmcl, preset, data_for):
     batch = {"train.batch": 20, "train.latent_batch": 20}
     fastmcl(
-        "train", preset, *data_for(preset), *settings(small_settings(preset) | batch), "--steps", 2, "--device", "cpu"
+        "train",
+        preset,
+        *data_for(preset.removeprefix("paper-")),
+        *settings(small_settings(preset) | batch),
+        "--steps",
+        2,
+        "--device",
+        "cpu",
     )
     tensors = Checkpoint.load(last_checkpoint(Path("runs", preset))).tensors
     assert [key for key, tensor in tensors.items() if key.endswith("exp_avg_sq") and not tensor.any()] == []

@@ -1,0 +1,1 @@
+"""`fastmcl reproduce`: the papers' tables and figures, and experiments of your own in the same form."""

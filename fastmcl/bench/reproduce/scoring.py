@@ -1,0 +1,102 @@
+"""A finished run's scores: those of `fastmcl eval`, a judge's, and those that its log holds."""
+
+import hashlib
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fastmcl import __version__
+from fastmcl.bench.reproduce.experiments import Experiment, Setup
+from fastmcl.bench.reproduce.judges import JUDGES, VERDICT_NAMES
+from fastmcl.config import Config
+from fastmcl.errors import UserError, nearest
+from fastmcl.evaluation.names import NAMES, score_names
+from fastmcl.evaluation.run import Run
+from fastmcl.files import write_atomically
+from fastmcl.inference.trained import TrainedRun
+from fastmcl.runs.folder import RunFolder
+from fastmcl.tasks.samples import load_samples
+
+Scores = dict[str, Any]
+LOGGED_NAMES = {
+    "seconds_per_step": "seconds a step",
+    "memory": "GPU memory (MB)",
+    "generator_loss": "generator's loss",
+    "discriminator_loss": "discriminator's loss",
+}
+
+
+def names_of_scores(method: dict[str, Any] | None = None) -> dict[str, str]:
+    return (NAMES if method is None else score_names(method)) | VERDICT_NAMES | LOGGED_NAMES
+
+
+def check_scores(experiment: Experiment) -> None:
+    if experiment.judge and experiment.judge not in JUDGES:
+        raise UserError(f"a judge is one of {', '.join(JUDGES)}; got {experiment.judge!r}")
+    known = names_of_scores()
+    for key in experiment.scores:
+        if key not in known:
+            raise UserError(f"there is no score {key!r}; the nearest is {nearest(key, known)!r}")
+        if key in VERDICT_NAMES and not experiment.judge:
+            raise UserError(f"the score {key} needs a judge: one of {', '.join(JUDGES)}")
+
+
+def adversarial_losses(record: dict[str, Any]) -> dict[str, float]:
+    """Without the penalties, so that runs with different weights compare."""
+    return {
+        "generator_loss": record["generator.expert"],
+        "discriminator_loss": record["discriminator.expert"] + record["discriminator.fake"],
+    }
+
+
+def history(folder: RunFolder) -> list[Scores]:
+    """The scores that were logged in training."""
+    return [{"step": record["step"], **record["scores"]} for record in folder.metrics() if "scores" in record]
+
+
+def _from_the_log(folder: RunFolder) -> Scores:
+    records = folder.metrics()
+    scores = {"seconds_per_step": statistics.median(record["ms_per_step"] for record in records) / 1000}
+    if mebibytes := [record["nvml_process_mib"] for record in records if record["nvml_process_mib"]]:
+        scores["memory"] = max(mebibytes) * 2**20 / 1e6
+    return scores | (adversarial_losses(records[-1]) if "discriminator.fake" in records[-1] else {})
+
+
+def _remembered(folder: RunFolder, question: list[Any], answer: Callable[[], Scores]) -> Scores:
+    """Scoring can take as long as a short run, so a command that is continued does not repeat it."""
+    digest = hashlib.sha256(json.dumps([__version__, *question]).encode()).hexdigest()[:12]
+    path = folder.path / f"scores-{digest}.json"
+    if not path.exists():
+        write_atomically(path, json.dumps(answer()).encode())
+    return json.loads(path.read_bytes())
+
+
+def open_scored(path: Path, config: Config, experiment: Experiment, warn: Callable[[str], None]) -> Run:
+    """At the checkpoint that the experiment reports, with the data's present place and this way of scoring."""
+    run = Run(
+        RunFolder(path).best_checkpoint if experiment.checkpoint == "best" else path, config.engine.device, warn=warn
+    )
+    run.checkpoint = replace(run.checkpoint, config=config)
+    return run
+
+
+def score_run(run: Run, folder: RunFolder, experiment: Experiment, setup: Setup) -> Scores:
+    def evaluate() -> Scores:
+        return run.evaluate(reverse=setup.reverse, settings={"data.split": setup.scored_split or run.config.data.split})
+
+    def judge() -> Scores:
+        trained = TrainedRun(run.checkpoint, run.device)
+        return JUDGES[experiment.judge](trained, load_samples(run.config, training=False))
+
+    scores = {"step": run.step} | _from_the_log(folder)
+    if not (setup.reverse or setup.scored_split):
+        scores |= next((logged for logged in history(folder) if logged["step"] == run.step), {})
+    if (NAMES.keys() & experiment.scores) - scores.keys():
+        method = [run.config.eval.model_dump(), setup.reverse, setup.scored_split]
+        scores |= _remembered(folder, [run.step, *method], evaluate)
+    if experiment.judge:
+        scores |= _remembered(folder, [run.step, experiment.judge], judge)
+    return scores
