@@ -1,10 +1,14 @@
 """The settings of translation and of text to image."""
 
-from fastmcl.config.values import Section, Weight
+from typing import Annotated
+
+from pydantic import Field
+
+from fastmcl.config.values import Positive, Section, Weight
 
 
 class TranslationSettings(Section):
-    """The weights of DRIT's terms."""
+    """DRIT's terms and its training. The preset `translation` has the published values."""
 
     content: Weight = 1.0
     """Weight of the encoders' term against the content discriminator."""
@@ -16,6 +20,20 @@ class TranslationSettings(Section):
     """Weight of latent regression."""
     kl: Weight = 0.01
     """Weight of the attributes' KL term."""
+    content_l2: Weight = 0.0
+    """Weight of the content codes' mean square."""
+    content_lr: Positive = 1.0
+    """The content discriminator's learning rate, as a multiple of the other discriminators'."""
+    content_updates: Annotated[int, Field(ge=1, le=8)] = 1
+    """How many times the content discriminator is updated in a step."""
+    content_clip_norm: Weight = 0.0
+    """The largest norm of the content discriminator's gradient; 0 leaves it to `discriminator.clip_norm`."""
+    second_discriminators: bool = False
+    """Give each domain a second discriminator, for the translations with a random attribute."""
+    crop: Annotated[float, Field(ge=0.5, le=1)] = 1.0
+    """Train on random crops with this fraction of the side, rounded to 4 px. Samples have the whole size."""
+    flip: bool = False
+    """Mirror each training picture with probability ½."""
 
 
 class TextSettings(Section):

@@ -10,6 +10,8 @@ from torch.nn.functional import avg_pool2d, interpolate, relu
 from fastmcl.models.registry import ModelSpec, register_model
 
 MOST_SCALES = 3
+CONTENT_STRIDE = 4
+"""A picture comes back at its own size if its sides are multiples of this."""
 
 
 def _instance_norm(channels: int) -> nn.Module:
@@ -126,7 +128,8 @@ class PatchDiscriminator(nn.Module):
 
 @register_model("drit", sizes=(32, 64, 128, 256, 512), settings=(), task="translation", tuned=True)
 def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
-    """The translator, and a discriminator for each domain."""
+    """The translator, and one or two pairs of discriminators. A pair has one for each domain."""
     model, (channels, size, _) = spec.config.model, spec.shape
     translator = Translator(spec.latent, channels, model.width, model.depth)
-    return translator, nn.ModuleList(PatchDiscriminator(size, channels, model.width) for _ in range(2))
+    count = 4 if spec.config.translation.second_discriminators else 2
+    return translator, nn.ModuleList(PatchDiscriminator(size, channels, model.width) for _ in range(count))

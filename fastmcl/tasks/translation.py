@@ -1,5 +1,6 @@
 """DRIT, with M heads on every scale of both domains' patch discriminators."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,10 @@ from fastmcl.data.real_set import SetReader
 from fastmcl.engine.recipe import Phase, Recipe, Statistics
 from fastmcl.loss.functional import LossOutput
 from fastmcl.loss.reference import fake_loss, real_loss, soft_loss
-from fastmcl.models.drit import ContentDiscriminator
+from fastmcl.models.drit import CONTENT_STRIDE, ContentDiscriminator
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, statistics, total
+from fastmcl.tasks.crops import RandomCrops
 from fastmcl.tasks.networks import commonest_expert
 from fastmcl.tasks.penalties import kl_from_standard_normal, r1_penalty
 from fastmcl.tasks.task import (
@@ -30,6 +32,7 @@ from fastmcl.tasks.task import (
 )
 
 DOMAINS = (0, 1)
+TERMS = {"reconstruction", "latent", "content", "cycle", "kl", "content_l2"}
 
 
 class Translation(Adversarial):
@@ -37,7 +40,24 @@ class Translation(Adversarial):
         super().__init__(context)
         self.bodies, self.heads = self.networks["discriminators"], self.networks["heads"]
         self.content_discriminator = self.networks["content_discriminator"]
-        self.weights = context.config.translation.model_dump()
+        settings, side = context.config.translation, context.shapes.sample[-1]
+        self.weights = settings.model_dump(include=TERMS)
+        crop = CONTENT_STRIDE * round(settings.crop * side / CONTENT_STRIDE)
+        self.crops = RandomCrops(side, crop, settings.flip, context.device) if settings.flip or crop < side else None
+
+    def draw_data(self, step: Tensor) -> list[Tensor]:
+        stored = super().draw_data(step)
+        return stored if self.crops is None else [self.crops(images) for images in stored]
+
+    def judged(self, domain: int, fakes: Tensor, swapped: int) -> list[tuple[int, Tensor]]:
+        """A domain's discriminators by number, with the fakes that each judges. The swapped ones come first."""
+        if len(self.bodies) == len(DOMAINS):
+            return [(domain, fakes)]
+        return [(domain, fakes[:swapped]), (len(DOMAINS) + domain, fakes[swapped:])]
+
+    def shown(self, outputs: list[LossOutput]) -> Statistics:
+        """The log follows the finest scale of the last discriminator, which judges the target's random translations."""
+        return statistics(outputs[-len(self.heads[-1])])
 
     def encode(self, images: list[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Each domain's contents and sampled attributes, and the attributes' KL term."""
@@ -46,6 +66,14 @@ class Translation(Adversarial):
         attributes = [mean + (log_variance / 2).exp() * torch.randn_like(mean) for mean, log_variance in moments]
         kl = torch.stack([kl_from_standard_normal(*pair).sum(1).mean() for pair in moments]).sum()
         return contents, attributes, kl
+
+    def content_term(self, contents: list[Tensor]) -> Tensor:
+        first, second = (self.content_discriminator(content) for content in contents)
+        return fake_loss(first, "bce").mean() + real_loss(second, "bce").mean()
+
+    def content_loss(self, step: Tensor, *stored: Tensor) -> tuple[Tensor, Statistics]:
+        """For the content discriminator's updates beside the one that it has with the other discriminators."""
+        return self.content_term([self.generator.content(d, self.real(stored[d])) for d in DOMAINS]), {}
 
     def discriminator_loss(self, step: Tensor, noise: Tensor, *stored: Tensor) -> tuple[Tensor, Statistics]:
         balance_scale, lcnn_scale = self.scales(step)
@@ -56,15 +84,14 @@ class Translation(Adversarial):
             fakes = self.generator.decode(
                 domain, contents[1 - domain].repeat(2, 1, 1, 1), torch.cat([attributes[domain], noise])
             )
-            real_scales, fake_scales = (self.bodies[domain](self.seen(images)) for images in (reals[domain], fakes))
-            for head, real, fake in zip(self.heads[domain], real_scales, fake_scales, strict=True):
-                outputs.append(head.discriminator_loss(real, fake, balance_scale=balance_scale, lcnn_scale=lcnn_scale))
-        first, second = (self.content_discriminator(content) for content in contents)
-        content = fake_loss(first, "bce").mean() + real_loss(second, "bce").mean()
-        # The log and the augmentation follow the target domain's finest scale.
-        shown = statistics(outputs[len(self.heads[0])]) | self.adapt_augmentation(
-            self.heads[1][0], real_scales[0], fake_scales[0]
-        )
+            for number, judged in self.judged(domain, fakes, len(noise)):
+                real_scales, fake_scales = (self.bodies[number](self.seen(x)) for x in (reals[domain], judged))
+                outputs += [
+                    head.discriminator_loss(real, fake, balance_scale=balance_scale, lcnn_scale=lcnn_scale)
+                    for head, real, fake in zip(self.heads[number], real_scales, fake_scales, strict=True)
+                ]
+        content = self.content_term(contents)
+        shown = self.shown(outputs) | self.adapt_augmentation(self.heads[-1][0], real_scales[0], fake_scales[0])
         return total(outputs) + content, shown | {"content": content}
 
     def generator_loss(self, step: Tensor, noise: Tensor, *stored: Tensor) -> tuple[Tensor, Statistics]:
@@ -75,6 +102,8 @@ class Translation(Adversarial):
         noise = torch.cat([noise, torch.randn_like(noise)]) if self.mode_seeking else noise
         outputs: list[LossOutput] = []
         terms: dict[str, list[Tensor]] = {"reconstruction": [], "latent": [], "content": [], "cycle": [], "kl": [kl]}
+        if self.weights["content_l2"]:
+            terms["content_l2"] = [content.float().square().mean() for content in contents]
         swapped, random = [], []
         for domain in DOMAINS:
             # One pass decodes the picture itself, then the other domain's content with its attribute and with noise.
@@ -82,11 +111,9 @@ class Translation(Adversarial):
             made = self.generator.decode(domain, content, torch.cat([attributes[domain], attributes[domain], noise]))
             swapped.append(made[count : 2 * count])
             random.append(made[2 * count :])
-            scales = self.bodies[domain](self.seen(made[count:]))
-            outputs += [
-                h.generator_loss(x, balance_scale=balance_scale)
-                for h, x in zip(self.heads[domain], scales, strict=True)
-            ]
+            for number, judged in self.judged(domain, made[count:], count):
+                scales = zip(self.heads[number], self.bodies[number](self.seen(judged)), strict=True)
+                outputs += [head.generator_loss(features, balance_scale=balance_scale) for head, features in scales]
             terms["reconstruction"].append(l1_loss(made[:count].float(), reals[domain]))
             terms["latent"].append(l1_loss(self.generator.attribute(domain, random[domain])[0], noise))
             terms["content"].append(soft_loss(self.content_discriminator(contents[domain]), "bce").mean())
@@ -100,13 +127,14 @@ class Translation(Adversarial):
         sums = {name: torch.stack(values).sum() for name, values in terms.items()}
         seeking, seeking_statistics = self.seek_modes(random, noise)
         loss = total(outputs) + sum(self.weights[name] * value for name, value in sums.items()) + seeking
-        return loss, statistics(outputs[len(self.heads[0])]) | sums | seeking_statistics
+        return loss, self.shown(outputs) | sums | seeking_statistics
 
-    def scores(self, domain: int, images: Tensor) -> list[Tensor]:
-        return [h.score(x) for h, x in zip(self.heads[domain], self.bodies[domain](self.seen(images)), strict=True)]
+    def scores(self, number: int, images: Tensor) -> list[Tensor]:
+        return [h.score(x) for h, x in zip(self.heads[number], self.bodies[number](self.seen(images)), strict=True)]
 
     def r1(self, *drawn: Tensor) -> Tensor:
-        return torch.stack([r1_penalty(partial(self.scores, d), self.real(drawn[d])) for d in DOMAINS]).sum()
+        reals = (self.real(drawn[number % len(DOMAINS)]) for number in range(len(self.bodies)))
+        return torch.stack([r1_penalty(partial(self.scores, number), real) for number, real in enumerate(reals)]).sum()
 
 
 @register_task("translation")
@@ -119,7 +147,7 @@ class TranslationTask(Task):
 
     @property
     def unweighted_terms(self) -> set[str]:
-        weights = self.config.translation.model_dump()
+        weights = self.config.translation.model_dump(include=TERMS)
         return super().unweighted_terms | {f"generator.{name}" for name, weight in weights.items() if not weight}
 
     def check(self) -> None:
@@ -154,19 +182,28 @@ class TranslationTask(Task):
         }
 
     def recipe(self, context: Context) -> Recipe:
-        gan = Translation(context)
+        gan, settings = Translation(context), self.config.translation
         image_side = ("discriminators", "heads")
-        return gan.recipe(
+        recipe = gan.recipe(
             Phase(
                 "discriminator", (*image_side, "content_discriminator"), gan.draw_noise_and_data, gan.discriminator_loss
             ),
             Phase("generator", ("generator",), gan.draw_noise_and_data, gan.generator_loss),
             r1_updates=image_side,
         )
+        adam = recipe.optimizers["content_discriminator"]
+        adam = adam._replace(lr=settings.content_lr * adam.lr, clip_norm=settings.content_clip_norm or adam.clip_norm)
+        alone = [
+            Phase(f"content_{number}", ("content_discriminator",), gan.draw_data, gan.content_loss)
+            for number in range(1, settings.content_updates)
+        ]
+        return replace(
+            recipe, phases=alone + recipe.phases, optimizers=recipe.optimizers | {"content_discriminator": adam}
+        )
 
     def best_heads(self, networks: Networks, samples: Tensor, conditions: Tensor | None) -> Tensor:
-        domain = 0 if networks["generator"].reverse else 1
-        return commonest_expert(networks["heads"][domain][0], networks["discriminators"][domain](samples)[0])
+        number = -2 if networks["generator"].reverse else -1  # The last pair judges the random translations.
+        return commonest_expert(networks["heads"][number][0], networks["discriminators"][number](samples)[0])
 
     def reverse(self, generator: Any) -> None:
         generator.reverse = True
