@@ -1,6 +1,7 @@
 """Whether a run makes what it is asked for, judged by what is learnt from the real data alone."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,9 @@ def digits(trained: TrainedRun, real: Samples) -> dict[str, float]:
     groups = np.unique(conditions.round(3), axis=0, return_inverse=True)[1].ravel()
     made = _drawn(trained, conditions)
     scores = {"digit": float((classifier(_grey(made)) == labels[asked]).mean()), "judge": classifier.accuracy}
-    for key, rows_of in (("variety", classifier.features), ("pixel_variety", pixel_rows)):
+    # The last convolution's features, since in the dense layer after it a badly drawn digit would count as variety.
+    convolutional = replace(classifier, network=classifier.network[:-2])
+    for key, rows_of in (("variety", convolutional.features), ("pixel_variety", pixel_rows)):
         if real_spread := group_spread(rows_of(pictures[asked]), groups):
             scores[key] = group_spread(rows_of(_grey(made)), groups) / real_spread
     return scores | _colour_matches(made, [real.names[index] for index in asked] if real.names else [])
