@@ -33,5 +33,7 @@ class CropLoss:
         advice = 'data.fit = "pad" or "stretch" keeps it all'
         best = min(GridSizes(max(size), max(size)).all(), key=self._discarded, default=size)
         if self._discarded(best) <= lost / 2:
-            advice += f", and data.size = {size_text(*best)} keeps {1 - self._discarded(best):.0%}"
+            advice += (
+                f", and data.size = {size_text(*best)}, if the model takes it, keeps {1 - self._discarded(best):.0%}"
+            )
         account.add("crop", f"discards {lost:.0%} of the average picture; {advice}")

@@ -75,7 +75,9 @@ class Discriminator(nn.Module):
         self.class_gains = nn.Embedding(classes, self.feature_count) if classes else None
         layers: list[nn.Module] = []
         for stage, (inputs, outputs) in enumerate(pairwise([channels, *stages])):
-            layers.append(nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not batch_norm))
+            # With no bias before it, BatchNorm hides a batch's contrast, and clear backgrounds come out as haze.
+            sees_alpha = stage == 0 and channels == 4
+            layers.append(nn.Conv2d(inputs, outputs, 4, 2, 1, bias=sees_alpha or not batch_norm))
             if batch_norm and stage > 0:
                 layers.append(nn.BatchNorm2d(outputs))
             layers.append(nn.LeakyReLU(0.2))

@@ -157,7 +157,8 @@ def test_the_account_says_what_the_crop_discards_and_what_to_set(load, write):
 
     write({"film.png": np.zeros((90, 160), np.uint8)})
     advice = 'of the average picture; data.fit = "pad" or "stretch" keeps it all'
-    assert said(size=64) == [f"crop    discards 44% {advice}, and data.size = [36, 64] keeps 100%"]
+    wider = "data.size = [36, 64], if the model takes it, keeps 100%"
+    assert said(size=64) == [f"crop    discards 44% {advice}, and {wider}"]
     assert said(size=[36, 64]) == said(size=64, fit="pad") == []
     write({"upright.png": np.zeros((160, 90), np.uint8)})
     assert said(size=64) == [f"crop    discards 44% {advice}"]

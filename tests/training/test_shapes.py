@@ -35,6 +35,13 @@ def test_dcgan_builds_every_size_that_it_declares():
         assert images.shape == (2, 4, *size) and body(images).shape == (2, body.feature_count)
 
 
+def test_dcgans_discriminator_can_learn_to_tell_clear_from_hazy():
+    body, images = dcgan.Discriminator(16, 4, 4), torch.randn(8, 4, 16, 16).sign()
+    for weight in body.parameters():
+        nn.init.normal_(weight)
+    assert (body(images) - body(images / 2)).abs().mean() > 0.01
+
+
 @pytest.mark.parametrize(
     ("preset", "size", "message"),
     [
@@ -90,7 +97,7 @@ def test_a_sheets_lines_are_opaque_and_its_pictures_keep_their_alpha():
     assert grid(np.zeros((2, 1, 2, 4), np.uint8))[..., 3].tolist() == [[0, 0, 255, 0, 0]]
 
 
-@pytest.mark.parametrize("preset", ["mnist"])
+@pytest.mark.parametrize("preset", ["mnist", "photos"])
 def test_wide_transparent_images_train_resume_exactly_and_sample(fastmcl, preset):
     np.save("sprites.npy", np.random.default_rng(0).integers(256, size=(8, 20, 20, 4), dtype=np.uint8))
     chosen = {"data.size": [24, 40], "data.channels": 4, "data.fit": "pad", "augment.probability": 0.5}
