@@ -16,7 +16,7 @@ SLOW = pytest.mark.slow
     ("preset", "changes", "names"),
     [
         ("mnist-conditional", {}, ["noise", "classes"]),
-        pytest.param("photos", {}, ["noise"], marks=SLOW),
+        pytest.param("photos", {"model.conditional": True, "data.size": [32, 48]}, ["noise", "classes"], marks=SLOW),
         pytest.param("ring", {}, ["noise"], marks=SLOW),
         pytest.param("translation", {}, ["noise", "sources"], marks=SLOW),
         pytest.param("text-to-image", {}, ["noise", "embeddings"], marks=SLOW),
