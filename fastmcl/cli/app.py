@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from fastmcl import __version__
-from fastmcl.cli import artifacts, bench, check, judge, pack, train
+from fastmcl.cli import artifacts, bench, check, judge, pack, reproduce, train
 from fastmcl.errors import FastmclError, UserError
 
 app = Typer(
@@ -26,6 +26,7 @@ app.command()(judge.report)
 app.command()(artifacts.export)
 app.command()(pack.pack)
 app.command()(check.check)
+app.command()(reproduce.reproduce)
 app.add_typer(bench.app, name="bench")
 app.command()(train.presets)
 
