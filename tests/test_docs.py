@@ -63,7 +63,7 @@ def test_links_settings_and_presets_exist(page):
 
 def test_the_snippets_run(fastmcl, tiny):
     fastmcl("train", *tiny, "--out", "runs/mine", "--steps", 1)
-    for page in ("docs/loss.md", "docs/runs.md"):
+    for page in ("docs/loss.md", "docs/generating.md"):
         (snippet,) = blocks(page, "python")
         exec(snippet, {})
     Path("mine.toml").write_text(blocks("docs/training.md", "toml")[0])

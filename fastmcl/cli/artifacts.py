@@ -19,6 +19,11 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def _of(step: int) -> str:
+    """A file from NVIDIA's code has no step."""
+    return f"of step {step} " if step else ""
+
+
 def sample(
     run: RunPath,
     out: Annotated[Path, Option(help="FILE.png for one sheet, FILE.npy for an array, or a new folder for a PNG each.")],
@@ -52,7 +57,7 @@ def sample(
             out, count, seed=seed, head=head, save_latents=save_latents, reverse=reverse, **options
         )
     also = "" if save_latents is None else f", and their latents to {save_latents}"
-    terminal.say(f"wrote {total:,} sample{'s' * (total != 1)} of step {opened.step} to {out}{also}")
+    terminal.say(f"wrote {total:,} sample{'s' * (total != 1)} {_of(opened.step)}to {out}{also}")
 
 
 def interpolate(
@@ -80,7 +85,7 @@ def interpolate(
     with terminal.counters() as counting:
         opened = Run(run, device, step, terminal.warn, counting)
         total = opened.save_interpolation(out, frames=frames, fps=fps, scale=scale, reverse=reverse, **options)
-    terminal.say(f"wrote {total:,} frames of step {opened.step} to {out}")
+    terminal.say(f"wrote {total:,} frames {_of(opened.step)}to {out}")
 
 
 def project(
