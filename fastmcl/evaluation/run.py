@@ -19,7 +19,7 @@ from fastmcl.devices import choose_device
 from fastmcl.errors import UserError
 from fastmcl.evaluation.evaluate import Evaluation
 from fastmcl.inference.choice import Choice, Names
-from fastmcl.inference.conditions import read_pictures
+from fastmcl.inference.conditions import pictures_in_memory, read_pictures
 from fastmcl.inference.export import export_generator
 from fastmcl.inference.latent_files import as_arrays, check_latents_destination, write_latents
 from fastmcl.inference.projection import STEPS, Projection, check_projectable, project
@@ -178,20 +178,25 @@ class Run:
             yield frame
 
     def project(
-        self, pictures: AnyPath, out: AnyPath | None = None, *, classes: Names = (), steps: int = STEPS, seed: int = 0
+        self, pictures: Any, out: AnyPath | None = None, *, classes: Names = (), steps: int = STEPS, seed: int = 0
     ) -> Projection:
         """Find the latent that best redraws a picture, or each of a set. `classes` narrows the search to those.
 
+        `pictures` is a path, a PIL image, an HWC array, a CHW tensor, or a list or a batch of those in memory.
         With `out`, which is NAME.png or NAME.npz, the redrawn picture and the latents are written to those two files.
         """
         choice = self._choice(classes=classes)
         check_projectable(choice.trained, steps, seed)
         files = () if out is None else projection_files(Path(out))
+        path = Path(pictures) if isinstance(pictures, str | PathLike) else None
         for file in files:
-            self.check_output(file, pictures)
+            self.check_output(file, path)
         given = choice.conditions()
         numbers = range(len(self.classes)) if given is None else given.pool.tolist()
-        targets = read_pictures(choice.trained, Path(pictures), choice.decoding, self._warn).array
+        if path is None:
+            targets = pictures_in_memory(choice.trained, pictures, choice.decoding, self._warn)
+        else:
+            targets = read_pictures(choice.trained, path, choice.decoding, self._warn).array
         if files:
             check_destination(files[0], 2 * len(targets), choice.trained.shapes.sample)
         projection = project(choice.trained, targets, numbers, steps, seed, self._counting("projecting"))

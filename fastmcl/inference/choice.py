@@ -9,7 +9,7 @@ from fastmcl.errors import UserError
 from fastmcl.inference.conditions import OPTIONS, Conditions, check_conditions, given_conditions, run_conditions
 from fastmcl.inference.latent_files import Source, read_latents
 from fastmcl.inference.latents import Latent
-from fastmcl.inference.seeds import Seeds, listed_seeds, noise_of_seed
+from fastmcl.inference.seeds import Seeds, listed_seeds, noise_of_seeds
 from fastmcl.inference.trained import TrainedRun
 
 Names = str | int | Iterable[str | int]
@@ -29,14 +29,14 @@ class Choice:
         warn: Callable[[str], None],
         *,
         seeds: Seeds | None = None,
-        latents: Source | list[Source] | tuple[Source, ...] = (),
+        latents: Source | list[Source] | None = None,
         classes: Names = (),
         texts: Names = (),
         inputs: str | PathLike[str] | None = None,
     ) -> None:
         self.trained, self.decoding, self._warn = trained, decoding, warn
         self._seeds = [] if seeds is None else listed_seeds(seeds)
-        self._sources = list(latents) if isinstance(latents, list | tuple) else [latents]
+        self._sources = [] if latents is None else list(latents) if isinstance(latents, list | tuple) else [latents]
         self.classes, self._texts = listed_names(classes), listed_names(texts)
         self.pictures = None if inputs is None else Path(inputs)
         check_conditions(trained, self.classes, self._texts, self.pictures)
@@ -67,6 +67,6 @@ class Choice:
             raise UserError(f"these latents need {OPTIONS[trained.task.condition]}, since the run is conditional")
         pool = run_conditions(trained, self.decoding) if self._seeds and not gives_conditions else None
         return saved + [
-            Latent(noise_of_seed(seed, trained.noise_size), None if pool is None else pool[seed % len(pool)], seed)
-            for seed in self._seeds
+            Latent(noise, None if pool is None else pool[seed % len(pool)], seed)
+            for seed, noise in zip(self._seeds, noise_of_seeds(self._seeds, trained.noise_size), strict=True)
         ]

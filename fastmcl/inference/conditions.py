@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
+from fastmcl.config.data import DataSettings
+from fastmcl.data.array_files import read_array
+from fastmcl.data.datasets import store_dataset
 from fastmcl.data.decode import Progress
 from fastmcl.data.load import Samples, load_like
 from fastmcl.data.sentences import embed
@@ -57,6 +61,16 @@ def read_pictures(trained: TrainedRun, path: Path, progress: Progress, warn: Cal
     for note in samples.notes:
         warn(note)
     return samples
+
+
+def pictures_in_memory(trained: TrainedRun, given: Any, progress: Progress, warn: Callable[[str], None]) -> np.ndarray:
+    """A PIL image, an HWC array or a CHW tensor, or several, read as `read_pictures` reads files."""
+    is_one = isinstance(given, Image.Image) or getattr(given, "ndim", 4) < 4
+    kept = trained.config.data.model_dump(include={"size", "channels", "fit", "resample", "range"})
+    path, account = store_dataset([given] if is_one else given, DataSettings(**kept), False, "", progress)
+    for line in account.warnings:
+        warn(line)
+    return read_array(path)
 
 
 def given_conditions(

@@ -39,6 +39,10 @@ def listed_seeds(seeds: Seeds) -> list[int]:
     return [int(seed) for seed in listed]
 
 
-def noise_of_seed(seed: int, size: int) -> np.ndarray:
-    """NVIDIA's rule, so that their networks give their pictures. NumPy promises never to change this stream."""
-    return np.random.RandomState(seed).randn(size).astype(np.float32)
+def noise_of_seeds(seeds: list[int], size: int) -> np.ndarray:
+    """`RandomState(seed).randn(size)` for each, as NVIDIA's code has it. NumPy promises never to change that stream."""
+    noise, random = np.empty((len(seeds), size), np.float32), np.random.RandomState()
+    for row, seed in zip(noise, seeds, strict=True):
+        random.seed(seed)  # Many times faster than making another.
+        row[:] = random.randn(size)
+    return noise

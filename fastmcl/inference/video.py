@@ -23,11 +23,9 @@ CLEAR = 255
 RESTORE_BACKGROUND = 2
 
 # H.264 in 4:2:0, with its colours labelled and its index first, is what browsers, phones and QuickTime all play.
-H264 = (
-    "-vf", "scale=out_color_matrix=bt709:out_range=tv:flags=accurate_rnd,format=yuv420p",
-    "-c:v", "libx264", "-crf", "17", "-colorspace", "bt709", "-color_primaries", "bt709", "-color_trc", "bt709",
-    "-movflags", "+faststart", "-f", "mp4",
-)  # fmt: skip
+TO_BT709 = "scale=out_color_matrix=bt709:out_range=tv:flags=accurate_rnd,format=yuv420p"
+LABEL_BT709 = "setparams=colorspace=bt709:color_primaries=bt709:color_trc=bt709"
+H264 = ("-vf", f"{TO_BT709},{LABEL_BT709}", "-c:v", "libx264", "-crf", "17", "-movflags", "+faststart", "-f", "mp4")
 
 
 def _image(frame: np.ndarray) -> Image.Image:

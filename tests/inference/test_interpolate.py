@@ -87,7 +87,9 @@ def test_an_mp4_is_h264_420_with_even_sides_and_true_colours(colour, shown):
     write_frames(out, np.full((5, 15, 21, len(colour)), colour, np.uint8), 5, (len(colour), 15, 21), 10, 1)
     about, *frames = ffmpeg.read_frames(out.absolute())
     assert (about["codec"], about["size"], about["fps"], len(frames)) == ("h264", (22, 16), 10, 5)
-    assert about["pix_fmt"].startswith("yuv420p") and out.read_bytes().index(b"moov") < out.read_bytes().index(b"mdat")
+    assert about["pix_fmt"].startswith("yuv420p(tv, bt709,") and out.read_bytes().index(
+        b"moov"
+    ) < out.read_bytes().index(b"mdat")
     assert np.abs(np.frombuffer(frames[-1], np.uint8).reshape(-1, 3) - np.array(shown)).max() <= 3
 
 

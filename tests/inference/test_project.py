@@ -26,7 +26,6 @@ def test_a_set_is_read_as_the_runs_own_and_shown_over_its_redrawings():
     run = open_run(untrained("mnist-conditional", {"data.fit": "stretch", "data.resample": "nearest"}), "cpu")
     pictures = np.random.default_rng(0).integers(0, 256, (2, 8, 16, 1), np.uint8)
     np.save("set.npy", pictures)
-    np.save("last.npy", pictures[1:])
     found = run.project("set.npy", "out.npz", steps=8, classes="west")
     assert np.array_equal(found.targets, pictures.repeat(2, 1))
     assert np.array_equal(
@@ -34,7 +33,8 @@ def test_a_set_is_read_as_the_runs_own_and_shown_over_its_redrawings():
     )
     assert found.latents["classes"].tolist() == ["west", "west"]
     assert np.array_equal(run.interpolate(latents=found.latents, frames=2), found.pictures)
-    assert np.array_equal(run.project("last.npy", steps=8, classes="west").pictures[0], found.pictures[1])
+    for in_memory in (pictures[1:], pictures[1], Image.fromarray(pictures[1, ..., 0])):
+        assert np.array_equal(run.project(in_memory, steps=8, classes="west").pictures, found.pictures[1:])
 
 
 def test_mistakes_are_refused_before_the_work_and_change_nothing(fastmcl):
