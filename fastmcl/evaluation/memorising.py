@@ -22,6 +22,8 @@ BLOCK = 2048
 NEIGHBOURS, COPY_RATIO = 5, 0.5
 """A near copy is at most half as far from its nearest picture as from its fifth nearest. A blurred sample is nearer
 than a real one to all of them, and so does not count."""
+ALIKE = 1
+"""Within this many levels a sample is a near copy anyway, since a set may hold one picture many times."""
 PAIRS, PAIRS_IN_A_ROW, SHEET_SIDE, GAP = 24, 4, 128, 6
 
 
@@ -49,10 +51,14 @@ def _search(queries: np.ndarray, real: np.ndarray, progress: Progress, own_rows:
     return nearest
 
 
-def _scores(nearest: Nearest) -> dict[str, float]:
+def _ratios(nearest: Nearest) -> np.ndarray:
     distances = 255 * np.sqrt(nearest.squared)
-    copies = distances[:, 0] <= np.maximum(COPY_RATIO * distances[:, -1], 1)  # A set may hold one picture many times.
-    return {"nearest_distance": float(np.median(distances[:, 0])), "near_copies": float(copies.mean())}
+    return distances[:, 0] / np.maximum(distances[:, -1], ALIKE / COPY_RATIO)
+
+
+def _scores(nearest: Nearest) -> dict[str, float]:
+    distance = np.median(255 * np.sqrt(nearest.squared[:, 0]))
+    return {"nearest_distance": float(distance), "near_copies": float((_ratios(nearest) <= COPY_RATIO).mean())}
 
 
 def _yardstick(real: Samples, cache: Path, progress: Progress) -> dict[str, float]:
@@ -73,11 +79,11 @@ def _thumbnails(pictures: np.ndarray) -> np.ndarray:
 
 
 def _pairs_sheet(thumbnails: np.ndarray, queries: np.ndarray, real: np.ndarray, nearest: Nearest) -> bytes:
-    """Closest first, and each real picture once: the sample, then that picture, mirrored if it matched so."""
-    by_distance = nearest.squared[:, 0].argsort(kind="stable")
-    firsts = np.sort(np.unique(nearest.rows[by_distance, 0], return_index=True)[1])
+    """Each real picture once: the sample, then that picture, mirrored if it matched so."""
+    order = _ratios(nearest).argsort(kind="stable")  # By distance alone, MNIST's sheet would be all ones.
+    firsts = np.sort(np.unique(nearest.rows[order, 0], return_index=True)[1])
     pairs = []
-    for sample in by_distance[firsts[:PAIRS]]:
+    for sample in order[firsts[:PAIRS]]:
         picture = real[nearest.rows[sample, :1]]
         match = min((picture, picture[:, :, ::-1]), key=lambda x: np.square(_levels(x) - queries[sample]).sum())
         pair = grid(np.stack([thumbnails[sample], *_thumbnails(match)]), 2)
