@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from fastmcl.config import Config, flatten
-from fastmcl.config_files import build_config, only_reading
+from fastmcl.config_files import build_config
 from fastmcl.data.datasets import store_dataset
 from fastmcl.data.decode import Progress
 from fastmcl.devices import choose_device
 from fastmcl.errors import UserError
-from fastmcl.evaluation.evaluate import Evaluation
+from fastmcl.evaluation.evaluate import Evaluation, scoring_settings
 from fastmcl.inference.choice import Choice, Names
 from fastmcl.inference.conditions import pictures_in_memory, read_pictures
 from fastmcl.inference.export import export_generator
@@ -212,18 +212,19 @@ class Run:
         count: int | None = None,
         seed: int = 0,
         reverse: bool = False,
+        lpips: str | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Return the scores by name, as `fastmcl eval --json` writes them.
+        """Return the scores by name, as `fastmcl eval --json` writes them, and leave them in the run for `report`.
 
         The defaults are the run's. `data` is a real set in any form that `fastmcl.train` takes, or a file of saved
         statistics. `settings` say how to read `data`, such as `{"data.split": "test"}`.
         """
         decoding, scoring = self._counting("decoding"), self._counting("scoring")
-        reading = only_reading(flatten(settings or {}))
+        reading = scoring_settings(flatten(settings or {}), of_run=True)
         real = None if data is None else self._as_path(data, reading, decoding)
-        evaluation = Evaluation(real, features, count, seed, self.device, self._warn, decoding, scoring, reading)
-        return evaluation.of_run(self._trained(), reverse)
+        evaluation = Evaluation(real, features, count, seed, self.device, self._warn, decoding, scoring, reading, lpips)
+        return evaluation.of_run(self._trained(), reverse, self._absolute)
 
     def _as_path(self, data: Any, reading: dict[str, Any], progress: Progress) -> Path:
         if isinstance(data, str | PathLike):
