@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -71,7 +72,7 @@ def _onnx(trained: TrainedRun) -> bytes:
             program, input_names=inputs, output_names=[output], opset_version=OPSET, verbose=False
         )
     assert exported is not None
-    graph = exported.model.graph
+    graph: Any = exported.model.graph
     for value in (*graph.inputs, *graph.outputs):
         value.shape = type(value.shape)(["batch", *value.shape[1:]])
     for node in graph.all_nodes():

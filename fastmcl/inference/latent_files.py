@@ -52,6 +52,7 @@ def _by_name(source: Source) -> dict[str, np.ndarray]:
 def _values(trained: TrainedRun, arrays: dict[str, np.ndarray], origin: str) -> np.ndarray:
     if ("z" in arrays) == ("w" in arrays):
         raise UserError(f"{origin} must hold either an array z or an array w, as --save-latents and project write")
+    shape: tuple[int, ...]
     if "z" in arrays:
         values, shape = arrays["z"], (trained.noise_size,)
     elif isinstance(trained.generator, StyleBased):

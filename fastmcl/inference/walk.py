@@ -65,7 +65,7 @@ class Walk:
         for frame in range(self.frames):
             value, before, after, weight = self.latent_at(frame)
             picture = draw(self._trained, before._replace(value=value))
-            if not np.array_equal(before.condition, after.condition):  # There is no class between two, so it fades.
+            if np.any(before.condition != after.condition):  # There is no class between two, so it fades.
                 faded = (1 - weight) * picture + weight * draw(self._trained, after._replace(value=value))
                 picture = faded.round().astype(np.uint8)
             yield picture
