@@ -36,6 +36,7 @@ LEAST_GROWTH, MOST_GROWTH = 1.1, 2.0
 ONE_HEAD = {"model.heads": 1, "loss.experts": 1, "train.assign_by_label": False, "train.recipe": "mcl"}
 TEXTBOOK = {
     **{key: value for key, value in DEFAULTS.items() if key.startswith(("loss.", "generator.", "discriminator."))},
+    "model.first_bias": False,
     "optimizer.lr": 2e-4,
     "optimizer.beta1": 0.5,
     "optimizer.beta2": 0.999,

@@ -27,6 +27,8 @@ class ModelSettings(Section):
     """Size of the generator's noise."""
     spectral_norm: bool = False
     """Normalise every discriminator layer, the heads included. In DCGAN it takes the place of BatchNorm."""
+    first_bias: bool = True
+    """Give the first convolution of DCGAN's discriminator a bias. Without one it is blind to a batch's contrast."""
     conditional: bool = False
     """Give the generator and the discriminator each sample's class."""
     class_code: Literal["fixed", "learned"] = "fixed"
@@ -130,7 +132,8 @@ class GmanSettings(Section):
 
 class OptimizerSettings(Section):
     lr: Positive = 2e-4
-    """Adam's learning rate, unless `generator.lr` or `discriminator.lr` gives another."""
+    """Adam's learning rate, unless `generator.lr` or `discriminator.lr` gives another. It can be
+    [derived](training.md#quick-presets)."""
     beta1: Decay = 0.5
     """Decay of Adam's mean of the gradient."""
     beta2: Decay = 0.999

@@ -66,7 +66,9 @@ class Generator(nn.Module):
 
 
 class Discriminator(nn.Module):
-    def __init__(self, size: Size, channels: int, width: int, batch_norm: bool = True, classes: int = 0) -> None:
+    def __init__(
+        self, size: Size, channels: int, width: int, batch_norm: bool = True, classes: int = 0, first_bias: bool = False
+    ) -> None:
         super().__init__()
         rows, columns, doublings = base_grid(*height_and_width(size))
         stages = _stage_channels(doublings, width)
@@ -75,9 +77,8 @@ class Discriminator(nn.Module):
         self.class_gains = nn.Embedding(classes, self.feature_count) if classes else None
         layers: list[nn.Module] = []
         for stage, (inputs, outputs) in enumerate(pairwise([channels, *stages])):
-            # With no bias before it, BatchNorm hides a batch's contrast, and clear backgrounds come out as haze.
-            sees_alpha = stage == 0 and channels == 4
-            layers.append(nn.Conv2d(inputs, outputs, 4, 2, 1, bias=sees_alpha or not batch_norm))
+            # With no bias before it, BatchNorm hides a batch's contrast, and the samples come out washed out.
+            layers.append(nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not batch_norm or (first_bias and stage == 0)))
             if batch_norm and stage > 0:
                 layers.append(nn.BatchNorm2d(outputs))
             layers.append(nn.LeakyReLU(0.2))
@@ -95,7 +96,9 @@ class Discriminator(nn.Module):
 
 def _discriminator(spec: ModelSpec) -> nn.Module:
     model, (channels, height, width) = spec.config.model, spec.shape
-    return Discriminator((height, width), channels, model.width, not model.spectral_norm, spec.classes)
+    return Discriminator(
+        (height, width), channels, model.width, not model.spectral_norm, spec.classes, model.first_bias
+    )
 
 
 @register_model(

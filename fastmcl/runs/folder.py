@@ -28,7 +28,7 @@ KEPT_NAMES = (
     "config.toml", "config-edited*.toml", "metrics.jsonl", "metrics-undone.jsonl", "real.png", ".lock", ".saved",
     "best.safetensors", "best*.damaged", "best-step-*.safetensors", "samples", f"samples/{STEP_PATTERN}.png",
     "checkpoints", "checkpoints/*", "snapshots", "snapshots/*", "tensorboard", "tensorboard/*",
-    "attempt", "attempt/*", "attempt-[0-9]*",
+    "attempt", "attempt/*", "attempt-[0-9]*", "evaluations", "evaluations/*",
 )  # fmt: skip
 OWN_VALUE = r'("(\\.|[^"\\])*"|[\w.+-]++)'
 OWN_CONFIG_LINE = rf"|\[[\w.]+\]|\w+ = ({OWN_VALUE}|\[({OWN_VALUE}(, )?)*\])"

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fastmcl import open_run
 from fastmcl.evaluation import kept_scores, report
 from fastmcl.evaluation.kept_scores import read_kept
 from fastmcl.evaluation.names import format_score
@@ -95,3 +96,11 @@ def test_the_report_takes_a_best_step_that_an_earlier_version_logged_without_kid
     RUN.metrics_file.write_text("".join(json.dumps(record) + "\n" for record in records))
     fastmcl("report", "run")
     assert f"{format_score(records[-1]['scores']['kernel_distance'])} (–)" in Path("run/report.html").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:.*too few")
+def test_python_leaves_its_scores_too_and_no_output_may_replace_them(fastmcl):
+    scores = open_run("run").evaluate(features="pixels", count=20)
+    ((path, result),) = read_kept(RUN, pytest.fail).items()
+    assert result.scores["distance"] == scores["distance"]
+    assert "belongs to the run" in fastmcl("sample", "run", "--out", path.with_suffix(".png"), status=2).err

@@ -18,6 +18,8 @@ from fastmcl.inference.sheets import grid
 from fastmcl.models import dcgan
 from fastmcl.models.grid import GridSizes, base_grid
 from fastmcl.models.registry import FAMILIES
+from fastmcl.tasks.networks import build_networks
+from fastmcl.tasks.samples import smallest_shapes
 from fastmcl.tasks.task import task_for
 from helpers.commands import settings, small_settings
 
@@ -35,8 +37,11 @@ def test_dcgan_builds_every_size_that_it_declares():
         assert images.shape == (2, 4, *size) and body(images).shape == (2, body.feature_count)
 
 
-def test_dcgans_discriminator_can_learn_to_tell_clear_from_hazy():
-    body, images = dcgan.Discriminator(16, 4, 4), torch.randn(8, 4, 16, 16).sign()
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_dcgans_discriminator_can_learn_to_tell_clear_from_hazy(channels):
+    config = load_config("mnist", {"data.size": 16, "data.channels": channels, "model.width": 4})
+    body = build_networks(task_for(config), smallest_shapes(config))["discriminator"]
+    images = torch.randn(8, channels, 16, 16).sign()
     for weight in body.parameters():
         nn.init.normal_(weight)
     assert (body(images) - body(images / 2)).abs().mean() > 0.01
