@@ -1,6 +1,6 @@
 """The settings of translation and of text to image."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -41,3 +41,8 @@ class TextSettings(Section):
     """A sentence-transformers model on the hub, or its folder."""
     kl: Weight = 2.0
     """Weight of conditioning augmentation's KL term, a mean over the code's dimensions."""
+    short_code: bool = False
+    """Scale the caption's code to a length of about 1. At its own size it [drowns the
+    noise](conditional.md#variety-for-one-condition)."""
+    mode_seeking_stages: Literal["all", "last"] = "all"
+    """The sizes whose images get `penalty.mode_seeking`. MSGAN's code gives it to the last alone."""

@@ -47,9 +47,12 @@ class Generator(nn.Module):
     caption_mean: Tensor
     caption_scale: Tensor
 
-    def __init__(self, latent: int, embedding: int, size: int, channels: int, width: int, depth: int) -> None:
+    def __init__(
+        self, latent: int, embedding: int, size: int, channels: int, width: int, depth: int, short_code: bool = False
+    ) -> None:
         super().__init__()
         self.code_size = CODE_PER_WIDTH * width
+        self.code_gain = self.code_size**-0.5 if short_code else 1.0
         self.latent = latent + self.code_size
         self.register_buffer("caption_mean", torch.zeros(embedding))
         self.register_buffer("caption_scale", torch.ones(()))
@@ -75,7 +78,7 @@ class Generator(nn.Module):
     def stages(self, noise: Tensor, embeddings: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
         """The images, smallest first, and the code's mean and log variance."""
         mean, log_variance = self.moments(self.standardise(embeddings)).float().chunk(2, 1)
-        code = mean + (log_variance / 2).exp() * noise[:, -self.code_size :]
+        code = self.code_gain * (mean + (log_variance / 2).exp() * noise[:, -self.code_size :])
         base = self.project(torch.cat([noise[:, : -self.code_size], code], 1))
         maps = [self.first(base.unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2))]
         for stage in self.later:
@@ -114,6 +117,7 @@ def _noise_size(spec: ModelSpec) -> int:
 def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
     """The tree of generators, and a discriminator for each stage."""
     model, (channels, size, _) = spec.config.model, spec.shape
-    generator = Generator(spec.latent, spec.embedding, size, channels, model.width, model.depth)
+    short_code = spec.config.text.short_code
+    generator = Generator(spec.latent, spec.embedding, size, channels, model.width, model.depth, short_code)
     bodies = (Discriminator(spec.embedding, size // by, channels, 2 * model.width) for by in (4, 2, 1))
     return generator, nn.ModuleList(bodies)

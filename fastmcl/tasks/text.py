@@ -36,6 +36,7 @@ class TextToImage(Adversarial):
         embeddings = torch.from_numpy(context.samples.conditions)
         self.generator.fit_captions(embeddings)
         self.embeddings, self.kl_weight = embeddings.to(context.device), context.config.text.kl
+        self.first_seeking_stage = 0 if context.config.text.mode_seeking_stages == "all" else -1
 
     def draw_data(self, step: Tensor) -> list[Tensor]:
         """The images, and one of each one's captions."""
@@ -77,7 +78,7 @@ class TextToImage(Adversarial):
             outputs.append(conditional.generator_loss(body.joint(features, captions), balance_scale=balance_scale))
             outputs.append(unconditional.generator_loss(features, balance_scale=balance_scale))
         kl = kl_from_standard_normal(mean, log_variance).mean()
-        seeking, seeking_statistics = self.seek_modes(fakes, noise)
+        seeking, seeking_statistics = self.seek_modes(fakes[self.first_seeking_stage :], noise)
         shown = statistics(outputs[-1]) | {"conditional": outputs[-2].loss, "kl": kl} | seeking_statistics
         return total(outputs) + self.kl_weight * kl + seeking, shown
 

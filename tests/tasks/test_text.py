@@ -56,13 +56,15 @@ class StackGan(Statement):
             f = body(self.seen(fake))
             loss += self.fooling_loss(unconditional, f)
             loss += self.fooling_loss(conditional, body.joint(f, generator.standardise(embeddings)))
-            loss += seeking * mode_seeking(fake[:half], fake[half:], noise[:half], noise[half:])
+            if fake is fakes[-1] or self.config.text.mode_seeking_stages == "all":
+                loss += seeking * mode_seeking(fake[:half], fake[half:], noise[:half], noise[half:])
         return loss
 
 
 CASES = {
     "plain": {},
     "mode seeking, augmented": {"penalty.mode_seeking": 0.15} | AUGMENTED,
+    "mode seeking at every size": {"penalty.mode_seeking": 0.15, "text.mode_seeking_stages": "all"},
     "hinge with two experts": {"loss.kind": "hinge", "loss.experts": 2},
 }
 
@@ -91,3 +93,15 @@ def test_an_image_is_drawn_with_each_of_its_own_captions_and_no_other():
             _, stored, embeddings = engine.recipe.phases[0].draw(torch.tensor(step))
             pairs |= {(row_of(images, x), row_of(EMBEDDINGS, e)) for x, e in zip(stored, embeddings, strict=True)}
     assert pairs == {(image, 2 * image + extra) for image in range(40) for extra in range(1 + image % 2)}
+
+
+@pytest.mark.parametrize(("short_code", "length"), [(True, 1), (False, 8**0.5)])
+def test_the_length_of_the_code_that_each_stage_gets(short_code, length):
+    with tiny_engine({"text.short_code": short_code}, "text-to-image", prepare=False) as engine:
+        generator, codes = engine.recipe.networks["generator"], []
+    for parameter in generator.moments.parameters():
+        parameter.data.zero_()  # The code is then its standard normal noise: here, eight ones.
+    for layer in (generator.project, *(stage.code for stage in generator.later)):
+        layer.register_forward_pre_hook(lambda _, inputs: codes.append(inputs[0][0, -8:]))
+    generator(torch.ones(2, generator.latent), EMBEDDINGS[:2])
+    assert [code.norm().item() for code in codes] == pytest.approx([length] * 3)
