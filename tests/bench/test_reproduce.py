@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import statistics
 from pathlib import Path
@@ -149,6 +150,7 @@ def test_a_mistake_is_named_before_any_work(fastmcl, arguments, message):
         ("[quick]", '[quick]\nsets = ["moon"]', "there is no [sets.moon]"),
         ("[quick]", '[quick]\npictures = ["all"]', "a picture is one of"),
         ("[quick]", '[quick]\ncheckpoint = "best"', "needs eval.every"),
+        ("[quick]", "[quick]\nsettings.model.heads = 1", "quick: write each setting by its own name"),
         ("[1, 3]", "3", "over a list of values"),
         ("[1, 3]", f"{[1] * 200}, sweep.model.depth = {[1] * 200}", "more than 10,000 runs"),
         ("model.width", "model.wide", "the nearest is 'model.width'"),
@@ -159,6 +161,12 @@ def test_a_mistake_is_named_before_any_work(fastmcl, arguments, message):
 def test_a_bad_file_is_explained(fastmcl, old, new, message):
     Path("mine.toml").write_text(MINE.replace(old, new))
     assert message in fastmcl("reproduce", "mine.toml", "quick", status=2).err and not Path("runs").exists()
+
+
+def test_the_docs_example_is_valid():
+    (example,) = re.findall(r"```toml\n(.*?)```", (BENCH.parent / "docs/papers.md").read_text("utf-8"), re.DOTALL)
+    Path("mine.toml").write_text(example)
+    assert [row.config(0).model.heads for row in reproduction("mine.toml", "heads").rows] == [1, 5, 10, 20]
 
 
 def test_a_dry_run_shows_the_papers_figures_and_writes_nothing(fastmcl):

@@ -34,6 +34,8 @@ class _WithSettings(_Table):
     def _gather_settings(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
+        if "settings" in table:
+            raise ValueError("write each setting by its own name, as in model.heads = 1")
         own = {key: value for key, value in table.items() if key not in Config.model_fields}
         return own | {"settings": flatten({key: table[key] for key in table if key not in own})}
 
@@ -147,7 +149,11 @@ def read_experiments(source: str) -> Experiments:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])).removeprefix("experiments.")
-        problem = "there is no such field" if first["type"] == "extra_forbidden" else first["msg"].lower()
+        problem = (
+            "there is no such field"
+            if first["type"] == "extra_forbidden"
+            else first["msg"].lower().removeprefix("value error, ")
+        )
         raise UserError(f"in {source}, {where}: {problem}") from error
     if not found.experiments:
         raise UserError(f"{source} holds no experiment")

@@ -19,7 +19,7 @@ from fastmcl.devices import choose_device
 from fastmcl.distributed.ranks import launched_by_torchrun
 from fastmcl.distributed.stopping import StopSignals
 from fastmcl.errors import STOPPED_STATUS, FastmclError, UserError
-from fastmcl.files import write_atomically
+from fastmcl.files import locked, write_atomically
 from fastmcl.runs.folder import RunFolder
 from fastmcl.runs.outputs import check_output
 from fastmcl.training.callbacks import Callback
@@ -88,8 +88,9 @@ class Reproduction:
                 number, seed, listener_for(f"run {done} of {len(jobs)}: {row.set}, {row.variant}, seed {seed}")
             )
             self.results["finished"] = done == len(jobs)
-            write_atomically(self.folder / "results.json", (json.dumps(self.results) + "\n").encode())
-            write_atomically(self.folder / "results.md", markdown(self.results).encode())
+            with locked(self.folder / ".results.lock"):  # Commands with other seeds may run beside this one.
+                write_atomically(self.folder / "results.json", (json.dumps(self.results) + "\n").encode())
+                write_atomically(self.folder / "results.md", markdown(self.results).encode())
         return self.results
 
     def _run_one(self, number: int, seed: int, listener: Callback) -> None:

@@ -65,11 +65,14 @@ def _from_the_log(folder: RunFolder) -> Scores:
     return scores | (adversarial_losses(records[-1]) if "discriminator.fake" in records[-1] else {})
 
 
-def _remembered(folder: RunFolder, question: list[Any], answer: Callable[[], Scores]) -> Scores:
-    """Scoring can take as long as a short run, so a command that is continued does not repeat it."""
+def _remembered(folder: RunFolder, question: list[Any], wanted: set[str], answer: Callable[[], Scores]) -> Scores:
+    """Scoring can take as long as a short run, so a command that is continued does not repeat it.
+
+    An answer that lacks a wanted score is sought again, since a network that could not be fetched may be there now.
+    """
     digest = hashlib.sha256(json.dumps([__version__, *question]).encode()).hexdigest()[:12]
     path = folder.path / f"scores-{digest}.json"
-    if not path.exists():
+    if not path.exists() or wanted - json.loads(path.read_bytes()).keys():
         write_atomically(path, json.dumps(answer()).encode())
     return json.loads(path.read_bytes())
 
@@ -94,9 +97,9 @@ def score_run(run: Run, folder: RunFolder, experiment: Experiment, setup: Setup)
     scores = {"step": run.step} | _from_the_log(folder)
     if not (setup.reverse or setup.scored_split):
         scores |= next((logged for logged in history(folder) if logged["step"] == run.step), {})
-    if (NAMES.keys() & experiment.scores) - scores.keys():
+    if (wanted := NAMES.keys() & experiment.scores) - scores.keys():
         method = [run.config.eval.model_dump(), setup.reverse, setup.scored_split]
-        scores |= _remembered(folder, [run.step, *method], evaluate)
+        scores |= _remembered(folder, [run.step, *method], wanted, evaluate)
     if experiment.judge:
-        scores |= _remembered(folder, [run.step, experiment.judge], judge)
+        scores |= _remembered(folder, [run.step, experiment.judge], set(), judge)
     return scores

@@ -27,7 +27,7 @@ def cell(values: list[float]) -> str:
     if all(isinstance(value, int) for value in values):
         return ", ".join(map(str, values))
     mean = statistics.mean(values)
-    digits = 4 if 0 < abs(mean) < 0.05 else 3 if abs(mean) < 1 else 2 if abs(mean) < 10 else 1
+    digits = 4 if 0 < abs(mean) < 0.05 else 3 if abs(mean) <= 1 else 2 if abs(mean) < 10 else 1
     return f"{mean:.{digits}f}" + (f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else "")
 
 
@@ -65,8 +65,9 @@ def method_line(rows: list[dict[str, Any]]) -> str:
     seeds = sorted({run["seed"] for row in run_rows for run in row["runs"]})
     first = run_rows[0]["settings"]
     shared = [key for key in first if all(row["settings"].get(key) == first[key] for row in run_rows)]
-    parts = [f"{counted(len(seeds), 'seed')} from {seeds[0]}", *dict.fromkeys(f"`{row['preset']}`" for row in run_rows)]
-    return ", ".join(parts + [f"`{key}={toml_value(first[key])}`" for key in shared]) + "."
+    parts = [*dict.fromkeys(row["preset"] for row in run_rows), *(f"{key}={toml_value(first[key])}" for key in shared)]
+    quoted = ("`" + " ".join(part.replace("`", "'").split()) + "`" for part in parts)
+    return f"{counted(len(seeds), 'seed')} from {seeds[0]}, {', '.join(quoted)}."
 
 
 def caveats(results: Results) -> list[str]:
@@ -74,7 +75,7 @@ def caveats(results: Results) -> list[str]:
     if any(row["paper"] for row in results["rows"]):
         method = _method(results["rows"])
         if results["scale"] == "reduced":
-            lines.append("These runs are reduced: compare the order of the rows with the paper's, not the values.")
+            lines.append("These runs are reduced, so their values do not compare with the paper's.")
         elif method is not None and not method["standard_inception"]:
             lines.append("These scores are not from the standard Inception network, which the paper's are.")
     return lines
