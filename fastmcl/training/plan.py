@@ -146,6 +146,7 @@ def _with_source(plan: Plan, request: Request, stated: dict[str, Any], ranks: in
         if config.model.kind != source.config.model.kind:
             raise UserError(f"--init-from: {path} holds StyleGAN2, not {config.model.kind}; use the preset photos")
         shape = {key: value for key, value in source.config.flat().items() if key in SHAPE_KEYS}
+        shape["model.conditional"] |= config.model.conditional  # A preset with classes keeps them.
         config = build_config(stated | shape | _users_settings(request), ranks)
     return replace(plan, config=config, source=source)
 

@@ -41,7 +41,7 @@ from fastmcl.training.previews import Previews
 from fastmcl.training.recorder import Recorder
 from fastmcl.training.summary import describe_engine, describe_placement
 from fastmcl.training.tensorboard import TensorBoard
-from fastmcl.training.transfer import take_weights
+from fastmcl.training.transfer import describe_source, take_weights
 from fastmcl.training.tuning import decide_tuning
 
 PROFILED_STEPS = 16
@@ -201,8 +201,7 @@ class Session:
             blank.started_by = plan.checkpoint.started_by
             self._resume(engine, plan.checkpoint, blank, samples)
         elif plan.source is not None:
-            at_step = f" at step {plan.source.step}" if plan.source.step else ""
-            self._callbacks.note(f"starting from the weights of {config.train.init_from}{at_step}")
+            self._callbacks.note(describe_source(Path(config.train.init_from), plan.source))
             take_weights(config, engine.state, plan.source, self._callbacks.note)
         return lambda step: replace(blank, step=step, tensors=engine.state.snapshot())
 

@@ -1,6 +1,7 @@
 """Starting a new run from another's weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -13,19 +14,18 @@ from fastmcl.engine.state import TrainingState
 from fastmcl.errors import UserError
 from fastmcl.loss.modules import MCLHead
 from fastmcl.loss.pretrained import SPLIT_NOISE, perturbed_copies
+from fastmcl.models.stylegan2_transfer import Inheritance, Weights
 from fastmcl.runs.checkpoint import Checkpoint
-from fastmcl.runs.nvidia import SHAPE_KEYS
+from fastmcl.runs.nvidia import SHAPE_KEYS, is_nvidia_snapshot
 from fastmcl.training.preflight import sketch_networks
-
-Weights = Mapping[str, Tensor]
 
 
 @runtime_checkable
 class Inheriting(Protocol):
     """A network that can start from those layers of a trained one that fit it."""
 
-    def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Any:
-        """Return an `Inheritance`. `sample` is the shape that the trained one was built for."""
+    def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Inheritance:
+        """`sample` is the shape that the trained one was built for."""
 
 
 def _misfit(trained: Weights, own: Weights) -> str | None:
@@ -45,6 +45,17 @@ def _split(trained: Weights, head: MCLHead) -> dict[str, Tensor]:
         elif key == "bias":
             weights[key] = tensor.expand(head.heads)
     return weights
+
+
+def _listed(config: Config, keys: Iterable[str]) -> str:
+    settings = config.flat()
+    return ", ".join(f"{key} = {toml_value(settings[key])}" for key in keys)
+
+
+def describe_source(path: Path, source: Checkpoint) -> str:
+    if is_nvidia_snapshot(path):
+        return f"starting from the weights of {path}, which has {_listed(source.config, SHAPE_KEYS)}"
+    return f"starting from the weights of {path} at step {source.step}"
 
 
 class _Transfer:
@@ -81,6 +92,8 @@ class _Transfer:
                 if layers:
                     parts.append(f"{what}: {', '.join(layers)}")
             note("; ".join(parts))
+        if (channels := self._source.shapes.sample[0]) != self._config.data.channels:
+            note(f"the {name} is converted from {channels} channels to {self._config.data.channels}")
         return found.weights
 
     def _split_if_it_fits(self, name: str, head: MCLHead, trained: Weights, note: Callable[[str], None]) -> Weights:
@@ -104,8 +117,8 @@ class _Transfer:
     def _other_settings(self) -> str:
         theirs, ours = self._source.config.flat(), self._config.flat()
         keys = ("model.kind",) if theirs["model.kind"] != ours["model.kind"] else SHAPE_KEYS
-        differing = [f"{key} = {toml_value(theirs[key])}" for key in keys if theirs[key] != ours[key]]
-        return f". The source has {', '.join(differing)}" if differing else ""
+        differing = [key for key in keys if theirs[key] != ours[key]]
+        return f". The source has {_listed(self._source.config, differing)}" if differing else ""
 
 
 def _with_weights(networks: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
@@ -121,8 +134,6 @@ def check_generator_fits(config: Config, shapes: Shapes, source: Checkpoint) -> 
 
 def take_weights(config: Config, state: TrainingState, source: Checkpoint, note: Callable[[str], None]) -> None:
     transfer = _Transfer(config, source)
-    if (channels := source.shapes.sample[0]) != config.data.channels and not source.shapes.are_points:
-        note(f"the source has {channels} channels, and this run {config.data.channels}")
     for name, network in _with_weights(state.networks).items():
         network.load_state_dict(transfer.weights_for(name, network, note), strict=False)
         if name in state.averages:

@@ -79,7 +79,8 @@ def test_a_rectangle_takes_a_squares_layers_by_resolution():
 
 
 def test_transparency_starts_opaque_and_unseen():
-    old, new, _ = transferred(new={"data.channels": 4})
+    old, new, notes = transferred(new={"data.channels": 4})
+    assert "the generator is converted from 3 channels to 4" in notes
     noise, images = torch.randn(2, 8), torch.randn(4, 4, 32, 32)
     assert_close(drawn(new, noise), torch.cat([drawn(old, noise), torch.ones(2, 1, 32, 32)], 1))
     assert_close(judged(new, images), judged(old, images[:, :3]))
