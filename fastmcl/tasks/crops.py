@@ -14,9 +14,10 @@ class RandomCrops:
 
     def __call__(self, stored: Tensor) -> Tensor:
         """From NHWC squares to NHWC squares."""
-        count, device = len(stored), stored.device
+        (count, _, side, channels), device = stored.shape, stored.device
         rows, columns = (
             windows.index_select(0, torch.randint(len(windows), (count,), device=device))
             for windows in (self._rows, self._columns)
         )
-        return stored[torch.arange(count, device=device)[:, None, None], rows[:, :, None], columns[:, None, :]]
+        strips = stored.gather(1, rows[:, :, None, None].expand(-1, -1, side, channels))
+        return strips.gather(2, columns[:, None, :, None].expand(-1, strips.shape[1], -1, channels))

@@ -234,7 +234,8 @@ def test_a_recorded_step_replays_exactly_and_never_waits_for_the_device(preset, 
             unused.recipe, dataclasses.replace(unused.tuning, cuda_graph=True), seed=0, accumulate=unused.accumulate
         )
         for optimizer in engine.state.optimizers.values():
-            optimizer.param_groups[0]["capturable"] = False  # PyTorch allows it on a card only.
+            for group in optimizer.param_groups:
+                group["capturable"] = False  # PyTorch allows it on a card only.
         engine.prepare()
         monkeypatch.setattr(engine, "_run", None)
         assert torch.equal(losses(engine, 6), expected)

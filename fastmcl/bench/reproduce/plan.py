@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fastmcl.bench.reproduce.experiments import Experiments, Setup, Variant
+from fastmcl.bench.reproduce.experiments import Experiment, Experiments, Setup, Variant
 from fastmcl.config import Config, flatten
 from fastmcl.config_files import DEFAULTS, EARLIER_DEFAULTS, load_config, toml_value
 from fastmcl.errors import UserError
@@ -91,6 +91,18 @@ def _swept(label: str, variant: Variant) -> Iterator[tuple[str, dict[str, Any]]]
         yield label + suffix.replace('"', ""), variant.settings | chosen
 
 
+def _at_scale(scale: str, setup: Setup, experiment: Experiment) -> tuple[dict[str, Any], int]:
+    """The settings that all of a set's variants have, and how many seeds."""
+    settings: dict[str, Any] = {}
+    seeds = 1
+    for table in (setup, experiment):
+        settings |= table.settings
+        if scaled := table.at(scale):
+            settings |= scaled.settings
+            seeds = scaled.seeds or seeds
+    return settings, seeds
+
+
 def plan_rows(found: Experiments, name: str, choices: Choices) -> list[Row]:
     """Raises a UserError unless every row has valid settings. Its data may still be missing."""
     experiment, setups = found.get(name), found.setups(name)
@@ -110,12 +122,8 @@ def plan_rows(found: Experiments, name: str, choices: Choices) -> list[Row]:
         setup, variant = setups[each], experiment.variants[label]
         if variant.sets is not None and each not in variant.sets:
             continue
-        layers = [
-            layer for layer in (setup, setup.at(choices.scale), experiment, experiment.at(choices.scale)) if layer
-        ]
-        shared = {key: value for layer in layers for key, value in layer.settings.items()}
-        counts = (choices.seeds, *(getattr(layer, "seeds", None) for layer in reversed(layers)), 1)
-        seeds = range(choices.first_seed, choices.first_seed + (0 if variant.quoted else next(filter(None, counts))))
+        shared, count = _at_scale(choices.scale, setup, experiment)
+        seeds = range(choices.first_seed, choices.first_seed + (0 if variant.quoted else choices.seeds or count))
         runs += max(len(seeds), 1) * math.prod(map(len, flatten(variant.sweep).values()))
         if runs > MAX_RUNS:
             raise UserError(f"{name} asks for more than {MAX_RUNS:,} runs")
