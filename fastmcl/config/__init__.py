@@ -182,7 +182,7 @@ class TrainSettings(Section):
     ema: Decay = 0.999
     """Decay of the generator's moving average; 0 switches it off."""
     init_from: str = ""
-    """`--init-from`: a run or checkpoint whose weights start this run."""
+    """`--init-from`: a run, a checkpoint or [an NVIDIA snapshot](stylegan2.md#nvidias-snapshots) to start from."""
     log_every: Count = 100
     """Steps between lines of `metrics.jsonl`."""
     sample_every: Count = 2000

@@ -28,7 +28,7 @@ def _batch_dependent_layers(networks: Networks) -> list[nn.Module]:
 
 def _statistics_of(layer: nn.Module, x: Tensor) -> Tensor:
     if isinstance(layer, MinibatchStdDev):
-        return minibatch_stddev(x).mean()
+        return minibatch_stddev(x, layer.group_size).mean()
     return torch.stack(torch.var_mean(x, (0, *range(2, x.ndim)), correction=0))
 
 

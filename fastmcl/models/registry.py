@@ -19,6 +19,7 @@ OPTIONAL_SETTINGS: dict[str, Callable[[Config], object]] = {
     "model.spectral_norm": lambda config: config.model.spectral_norm,
     "penalty.generator_lcnn": lambda config: config.penalty.generator_lcnn,
     "penalty.path_length": lambda config: config.penalty.path_length,
+    "stylegan2.freeze_d": lambda config: config.stylegan2.freeze_d,
     "train.recipe": lambda config: config.train.recipe != "mcl",
 }
 """The settings that only some families can honour, each with the test of whether it is in use."""
@@ -52,9 +53,9 @@ class ModelBuilder(Protocol):
 class StyleBased(Protocol):
     """A generator with a mapping network. It also takes `fresh_noise=True`, for random noise inputs in eval mode."""
 
-    def styles(self, noise: Tensor) -> Tensor: ...
+    def styles(self, noise: Tensor, classes: Tensor | None = None) -> Tensor: ...
 
-    def synthesise(self, styles: Tensor) -> Tensor: ...
+    def synthesise(self, styles: Tensor, fresh_noise: bool = True) -> Tensor: ...
 
     def truncate(self, psi: float) -> None: ...
 

@@ -252,7 +252,7 @@ class Discriminator(nn.Module):
 @register_model(
     "stylegan2",
     sizes=GridSizes(32, 1024),
-    settings=("model.conditional", "penalty.generator_lcnn", "penalty.path_length"),
+    settings=("model.conditional", "penalty.generator_lcnn", "penalty.path_length", "stylegan2.freeze_d"),
     tuned=True,
     prepare_head=equalise,
 )

@@ -58,6 +58,12 @@ def describe_source(path: Path, source: Checkpoint) -> str:
     return f"starting from the weights of {path} at step {source.step}"
 
 
+def _with_zero_biases(trained: Weights, own: Weights) -> Weights:
+    """A layer that was trained without a bias is the same layer with one of zero."""
+    lacking = (key for key in own if key.endswith(".bias") and f"{key.removesuffix('bias')}weight" in trained)
+    return {key: torch.zeros(own[key].shape) for key in lacking} | dict(trained)
+
+
 class _Transfer:
     def __init__(self, config: Config, source: Checkpoint) -> None:
         self._config, self._source = config, source
@@ -68,6 +74,7 @@ class _Transfer:
         """The generator must fit. Another network that does not, such as a head with another M, starts fresh."""
         live, average = (self._source.weights(f"{part}.{name}.") for part in ("network", "average"))
         trained = (average or live) if averaged else (live or average)  # A snapshot has only the average.
+        trained = _with_zero_biases(trained, network.state_dict())
         misfit = _misfit(trained, network.state_dict())
         if isinstance(network, Inheriting) and self._source.config.model.kind == self._config.model.kind:
             weights = self._inherited(name, network, trained, note) if trained else {}

@@ -96,3 +96,17 @@ def test_presets_lists_and_prints(fastmcl):
     listing = fastmcl("presets").out
     assert all(name in listing for name in presets())
     assert fastmcl("presets", "ring").out == presets()["ring"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "rate"),
+    [
+        ({"model.width": 16}, 0.003),
+        ({}, 0.0015),
+        ({"model.width": 16, "data.size": 128}, 0.0015),
+        ({"model.width": 16, "data.size": 16}, 0.003),
+        ({"model.width": 16, "optimizer.lr": 2e-4}, 2e-4),
+    ],
+)
+def test_the_quick_rate_falls_as_the_network_grows(changes, rate):
+    assert load_config("mnist", changes).optimizer.lr == rate

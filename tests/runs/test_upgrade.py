@@ -13,6 +13,8 @@ from helpers.commands import last_checkpoint, settings
 from helpers.engines import assert_same_tensors
 
 OLD_PRESET = {"loss.beta_load": 0.0, "model.class_code": "learned", "penalty.mode_seeking": 0.2}
+OLD_PRESET |= {"model.first_bias": False, "train.reuse_fakes": False, "optimizer.lr": 2e-4, "loss.beta_g": 1.0}
+OLD_PRESET |= {"loss.lcnn_real": 0.0, "generator.lr_schedule": "constant", "discriminator.lr_schedule": "constant"}
 
 
 def as_version_0_1_wrote_it(run):
@@ -22,11 +24,12 @@ def as_version_0_1_wrote_it(run):
     tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
     del header["sha256"], header["started_by"], header["class_counts"]
     del header["config"]["loss"]["beta_load"], header["config"]["model"]["class_code"]
+    del header["config"]["model"]["first_bias"], header["config"]["train"]["reuse_fakes"]
     header["format_version"] = 1
     header["sha256"] = checkpoint_module._checksum(header, tensors)
     path.write_bytes(safetensors.torch.save(tensors, {"fastmcl": json.dumps(header)}))
     config = run / "config.toml"
-    config.write_text(re.sub(r"(?m)^(beta_load|class_code) = .*\n", "", config.read_text()))
+    config.write_text(re.sub(r"(?m)^(beta_load|class_code|first_bias|reuse_fakes) = .*\n", "", config.read_text()))
 
 
 @pytest.mark.parametrize("source", ["mnist-conditional", "mine.toml"])
@@ -46,9 +49,17 @@ def test_the_command_that_began_it_continues_it(fastmcl, tiny, source):
 
 
 def test_a_changed_preset_gives_way_only_to_an_earlier_versions_run(fastmcl, tiny):
-    fastmcl("train", *tiny, "--set", "optimizer.lr=0.001", "--out", "run", "--steps", 1)
+    fastmcl("train", *tiny, "--set", "optimizer.beta1=0.25", "--out", "run", "--steps", 1)
     again = ["train", *tiny, "--resume", "run", "--steps", 2]
-    assert "optimizer.lr: 0.001 in the checkpoint" in fastmcl(*again, status=2).err
+    assert "optimizer.beta1: 0.25 in the checkpoint" in fastmcl(*again, status=2).err
     as_version_0_1_wrote_it(Path("run"))
-    assert "where the preset differs: optimizer.lr = 0.001" in fastmcl(*again).err
-    assert Checkpoint.load(last_checkpoint(Path("run"))).config.optimizer.lr == 0.001
+    assert "where the preset differs: optimizer.beta1 = 0.25" in fastmcl(*again).err
+    assert Checkpoint.load(last_checkpoint(Path("run"))).config.optimizer.beta1 == 0.25
+
+
+def test_its_discriminator_starts_a_new_run_that_has_a_first_bias(fastmcl, tiny):
+    fastmcl("train", *tiny, "--out", "old", "--steps", 2, *settings({"model.first_bias": False}))
+    fastmcl("train", *tiny, "--out", "new", "--steps", 1, "--init-from", "old", "--set", "optimizer.lr=1e-20")
+    old, new = (Checkpoint.load(last_checkpoint(Path(run))).weights("network.discriminator.") for run in ("old", "new"))
+    assert new.keys() - old.keys() == {"layers.0.bias"} and new["layers.0.bias"].abs().max() < 1e-12
+    assert new["layers.0.weight"].equal(old["layers.0.weight"])

@@ -123,6 +123,7 @@ def test_one_output_becomes_distinct_heads_round_it():
         (FREEZE_D | {"data.size": 64}, "from_image.weight, which is frozen and would stay random"),
         (FREEZE_D | {"stylegan2.freeze_d": 11}, "at most 10"),
         ({"stylegan2.freeze_d": 1}, "needs --init-from"),
+        (FREEZE_D | {"model.kind": "dcgan", "penalty.path_length": 0.0}, "freeze_d needs model.kind"),
     ],
 )
 def test_refusals(new, message):
