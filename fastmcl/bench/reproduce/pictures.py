@@ -45,7 +45,7 @@ def _progress(run: Run, folder: RunFolder) -> bytes:
     """Sheets from the first to the last, left to right."""
     paths = sorted(folder.samples.glob("step-*.png"))
     chosen = np.linspace(0, len(paths) - 1, min(SHEETS_OVER_TIME, len(paths))).round().astype(int)
-    sheets = np.stack([Image.open(io.BytesIO(_read(paths[index]))).convert("RGB") for index in chosen])
+    sheets = np.stack([np.asarray(Image.open(io.BytesIO(_read(paths[index]))).convert("RGB")) for index in chosen])
     return png(grid(np.pad(sheets, ((0, 0), (0, 0), (4, 4), (0, 0)), constant_values=255), len(sheets)))
 
 
