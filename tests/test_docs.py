@@ -1,5 +1,6 @@
 import re
 import runpy
+import tomllib
 from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
@@ -68,3 +69,11 @@ def test_the_snippets_run(fastmcl, tiny):
         exec(snippet, {})
     Path("mine.toml").write_text(blocks("docs/training.md", "toml")[0])
     assert load_config("mine.toml").model.heads == 20
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {
+        path.parent.relative_to(ROOT) for path in [*ROOT.glob("fastmcl/**/*.py"), *ROOT.glob("configs/**/*.toml")]
+    }
+    assert {".".join(folder.parts).replace("configs", "fastmcl_configs") for folder in folders} <= set(listed)

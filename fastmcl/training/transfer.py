@@ -73,8 +73,8 @@ class _Transfer:
     ) -> Weights:
         """The generator must fit. Another network that does not, such as a head with another M, starts fresh."""
         live, average = (self._source.weights(f"{part}.{name}.") for part in ("network", "average"))
-        trained = (average or live) if averaged else (live or average)  # A snapshot has only the average.
-        trained = _with_zero_biases(trained, network.state_dict())
+        saved = (average or live) if averaged else (live or average)  # A snapshot has only the average.
+        trained = _with_zero_biases(saved, network.state_dict())
         misfit = _misfit(trained, network.state_dict())
         if isinstance(network, Inheriting) and self._source.config.model.kind == self._config.model.kind:
             weights = self._inherited(name, network, trained, note) if trained else {}
