@@ -77,7 +77,7 @@ def interpolate(
     device: Device = "auto",
     plugin: Plugins = None,
 ) -> None:
-    """Make a video of a smooth loop through the pictures of some seeds or latents."""
+    """Make a looping video through some seeds' pictures."""
     from fastmcl.cli import terminal
     from fastmcl.evaluation.run import Run
 
@@ -125,7 +125,10 @@ def export(
     device: Annotated[str, Option(help="The device that the file's weights are for.")] = "cpu",
     plugin: Plugins = None,
 ) -> None:
-    """Write a run's averaged generator as one file that runs without fastmcl."""
+    """Write a run's averaged generator as one file.
+
+    It runs without fastmcl.
+    """
     from fastmcl.cli import terminal
     from fastmcl.evaluation.run import Run
 

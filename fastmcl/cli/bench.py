@@ -77,9 +77,10 @@ def quality(
     json_file: JsonFile = None,
     plugin: Plugins = None,
 ) -> None:
-    """Time training to a stated distance, against plain PyTorch with one head.
+    """Time training to a stated distance, against plain PyTorch.
 
-    One plain loop has the preset's settings, and one the textbook DCGAN's. A run gives up at train.steps.
+    The plain loops have one head. One has the preset's settings, and one the textbook DCGAN's.
+    A run gives up at train.steps.
     """
     from fastmcl.bench.quality import ROWS, bench_quality
     from fastmcl.cli import bench_tables, terminal
@@ -111,9 +112,9 @@ def step(
     json_file: JsonFile = None,
     plugin: Plugins = None,
 ) -> None:
-    """Time a whole training step against plain PyTorch, on random data.
+    """Time a whole training step against plain PyTorch.
 
-    It is timed with one head, with M heads and as GMAN.
+    It is timed on random data, with one head, with M heads and as GMAN.
     """
     from fastmcl.bench.step import COLUMNS, ROWS, ablation_rows, bench_step, columns_for, profile_step
     from fastmcl.bench.timing import in_fresh_process

@@ -71,7 +71,7 @@ def report(
     device: Device = "auto",
     plugin: Plugins = None,
 ) -> None:
-    """Write one self-contained page about a run, or comparing several."""
+    """Write one page about a run, or comparing several."""
     from fastmcl.cli import terminal
     from fastmcl.devices import choose_device
     from fastmcl.evaluation.report import write_report

@@ -41,7 +41,7 @@ def pack(
     assignments: Reading = None,
     plugin: Plugins = None,
 ) -> None:
-    """Write the images exactly as training would see them: uint8 NHWC."""
+    """Write the images as training sees them: uint8 NHWC."""
     from fastmcl.cli import terminal
     from fastmcl.config_files import build_config
     from fastmcl.data.load import pack_images

@@ -69,7 +69,7 @@ def test_the_live_panel_hides_terms_with_no_weight_and_keeps_each_value_by_its_n
     record = {"step": 1, "seconds": 1.0, "ms_per_step": 1.0, "images_per_second": 1.0}
     record |= {f"discriminator.{name}": 0.0123 for name in [*weighted, "sparsity", "lcnn_fake"]}
     display = Display()
-    display.on_start(load_config("mnist", {"loss.lcnn_real": 0.1}), tmp_path, 0)
+    display.on_start(load_config("mnist", {"loss.lcnn_real": 0.1, "loss.lcnn_fake": 0.0}), tmp_path, 0)
     display.on_log(record)
     display.on_busy("scoring")
     display.on_end(None)

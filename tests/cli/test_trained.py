@@ -12,6 +12,7 @@ from fastmcl import load_generator
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from helpers.commands import blobs, finish, last_checkpoint, settings, start
+from helpers.engines import DEFAULT_TERMS
 
 RUN_EXPORTED = """
 import sys, torch
@@ -23,7 +24,8 @@ assert not any(name.startswith("fastmcl") for name in sys.modules)
 
 @pytest.fixture
 def run(fastmcl, tiny):
-    fastmcl("train", *tiny, "--out", "run", "--steps", 30, "--set", "model.heads=3", "--set", "optimizer.lr=0.003")
+    spread_over_three_heads = settings(DEFAULT_TERMS | {"model.heads": 3, "optimizer.lr": 0.003})
+    fastmcl("train", "paper-mnist", *tiny[1:], "--out", "run", "--steps", 30, *spread_over_three_heads)
     return Path("run")
 
 

@@ -12,6 +12,7 @@ from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.networks import build_networks
 from fastmcl.tasks.task import task_for
 from helpers.commands import blobs, last_checkpoint, settings
+from helpers.engines import DEFAULT_TERMS
 
 RELEASED = Path(__file__).parents[1] / "runs" / "released"
 
@@ -29,8 +30,8 @@ def test_real_and_generated_samples_get_the_heads_that_training_gives_them(fastm
     coarse = np.random.default_rng(0).integers(0, 256, (512, 4, 4, 1), np.uint8)
     real = coarse.repeat(4, axis=1).repeat(4, axis=2)
     np.save("real.npy", real)
-    sizes = settings({"train.batch": 64, "train.latent_batch": 64, "optimizer.lr": 1e-9})
-    fastmcl("train", *tiny, "--data", "real.npy", "--out", "run", "--steps", 50, *sizes)
+    sizes = settings(DEFAULT_TERMS | {"train.batch": 64, "train.latent_batch": 64, "optimizer.lr": 1e-9})
+    fastmcl("train", "paper-mnist", *tiny[1:], "--data", "real.npy", "--out", "run", "--steps", 50, *sizes)
     checkpoint = Checkpoint.load(last_checkpoint(Path("run")))
     trained = TrainedRun(checkpoint)
     generated = np.concatenate([*trained.generate(512, 0)])
