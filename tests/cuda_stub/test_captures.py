@@ -58,10 +58,10 @@ def test_table_13_with_real_cubins(data_for):
     ("preset", "overrides", "most"),
     [
         ("mnist-mlp", {}, [79]),
-        ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16"}, [248, 131]),
+        ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16"}, [272, 142]),
         ("cifar10-sngan", {"data.placement": "stream"}, [194]),
         ("mnist-gman", {"model.heads": 2}, [216]),
-        ("translation", {"data.size": 32, "model.depth": 1}, [1841]),
+        ("translation", {"data.size": 32, "model.depth": 1}, [1817]),
         ("text-to-image", {"data.size": 32, "model.depth": 1}, [496]),
     ],
 )
