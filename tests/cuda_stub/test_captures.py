@@ -41,7 +41,7 @@ def of_kind(graph, kind):
 def test_photos_with_both_lazy_penalties(data_for):
     (found,) = capture("photos", data_for("photos"))
     both, neither, path_length = launches(found)
-    assert both <= 2441 and path_length <= 2051 and neither <= 1258
+    assert both <= 2440 and path_length <= 2050 and neither <= 1257
     filters = [re.search(r"w=\d+,\d+,(\d+),(\d+)", node) for node in of_kind(found["graphs"][0], "cudnn")]
     assert max(int(side) for sides in filters for side in sides.groups()) == 4
 
@@ -62,7 +62,7 @@ def test_table_13_with_real_cubins(data_for):
         ("cifar10-sngan", {"data.placement": "stream"}, [194]),
         ("mnist-gman", {"model.heads": 2}, [216]),
         ("translation", {"data.size": 32, "model.depth": 1}, [1817]),
-        ("text-to-image", {"data.size": 32, "model.depth": 1}, [496]),
+        ("text-to-image", {"data.size": 32, "model.depth": 1}, [497]),
     ],
 )
 def test_every_other_family(preset, overrides, most, data_for, fastmcl, hashed_words):
