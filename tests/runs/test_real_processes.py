@@ -118,6 +118,7 @@ def test_training_outlives_its_output_and_a_signal_then_saves(tiny, output):
     assert Checkpoint.load(last_checkpoint(RUN.path)).step == last_logged()
 
 
+@pytest.mark.slow
 def test_two_ranks_stop_together_and_resume_bit_for_bit(fastmcl, tiny):
     launcher = started(*FASTMCL, "train", *tiny, *ENDLESS, "--nproc", 2)
     os.kill(children(launcher)[-1], signal.SIGUSR1)  # The second rank alone hears it.
@@ -141,6 +142,7 @@ def test_two_ranks_stop_together_and_resume_bit_for_bit(fastmcl, tiny):
     assert "not bit-exact: ranks 2 → 1" in fastmcl("train", "--resume", "run", "--steps", steps + 1).err
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_and_a_dead_launchers_ranks_save(fastmcl, tiny):
     launcher = started(*FASTMCL, "train", *tiny, *ENDLESS, "--nproc", 2)
     os.kill(children(launcher)[-1], signal.SIGKILL)
@@ -155,6 +157,7 @@ def test_a_dead_rank_ends_the_job_and_a_dead_launchers_ranks_save(fastmcl, tiny)
     )
 
 
+@pytest.mark.slow
 def test_a_node_that_dies_ends_the_other_which_alone_writes(tiny, tmp_path):
     """Two ranks with no launcher and no folder in common, as on two nodes."""
     with socket.socket() as probe:
@@ -168,6 +171,7 @@ def test_a_node_that_dies_ends_the_other_which_alone_writes(tiny, tmp_path):
     assert finish(second, -signal.SIGKILL).out == "" and not list(Path("elsewhere").iterdir())
 
 
+@pytest.mark.slow
 def test_a_mistake_that_the_ranks_find_is_said_once(tiny):
     Path("empty").mkdir()
     err = finish(start(*FASTMCL, "train", *tiny, "--data", "empty", "--out", "run", "--nproc", 2), 2).err

@@ -8,7 +8,7 @@ from helpers import two_ranks
 from helpers.commands import TORCHRUN, finish, start
 from helpers.engines import OTHER_MODELS, assert_same_tensors
 
-pytestmark = pytest.mark.xdist_group("two ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two ranks")]
 
 
 @pytest.fixture(scope="module")
