@@ -21,6 +21,7 @@ DEFAULTS = Config().flat()
 PATH_KEYS = ("data.path", "data.target", "data.cache", "train.init_from")
 COLUMN_KEYS = ("data.key", "data.label_key", "data.caption_key")
 DERIVABLE_KEYS = ("train.batch", "train.latent_batch", "penalty.r1", "train.ema", "optimizer.lr")
+DERIVED_FROM = ("data.size", "model.width", "train.batch", "optimizer.orthogonalise")
 OPTIONS = "model.options."
 EARLIER_DEFAULTS = {"loss.beta_load": 0.0, "model.class_code": "learned", "model.first_bias": False}
 """A run states every setting. One that lacks these began before they existed, and trains as if it had these values."""
@@ -133,15 +134,16 @@ def _plain(value: Any) -> Any:
 def build_config(settings: Mapping[str, Any], ranks: int = 1) -> Config:
     """Validate dotted settings, and work out those that are "auto". All but the rate follow Karras et al. (2020)."""
     stated = without_derived({key: _plain(value) for key, value in settings.items()})
-    given = _validated({key: stated[key] for key in ("data.size", "model.width", "train.batch") if key in stated})
+    given = _validated({key: stated[key] for key in DERIVED_FROM if key in stated})
     pixels, batch = math.prod(height_and_width(given.data.size)), given.train.batch
     if settings.get("train.batch") == "auto":
         batch = ranks * max(1, min(4096 // math.isqrt(pixels), 32, 64 // ranks))
     half_life = 10_000 * batch / 32  # In images.
     # DCGAN's layers widen with its width and its size, and an update's effect grows with the root of that.
     widening = given.model.width / 16 * max(1, math.sqrt(pixels) / 32)
+    narrow_lr = 3e-3 if given.optimizer.orthogonalise == "none" else 5e-3
     derived = {
-        "optimizer.lr": float(f"{3e-3 / math.sqrt(widening):.3g}"),
+        "optimizer.lr": float(f"{narrow_lr / math.sqrt(widening):.3g}"),
         "train.batch": batch,
         "train.latent_batch": batch,
         "penalty.r1": float(f"{0.0002 * pixels / batch:.4g}"),

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from fastmcl.devices import fast_precision
 from fastmcl.engine.graphs import Capturer
-from fastmcl.engine.optimizer import clip_and_schedule, parameter_group
-from fastmcl.engine.recipe import Phase, Recipe, passes
+from fastmcl.engine.optimizer import clip_and_schedule, orthogonalise_gradients, parameter_group
+from fastmcl.engine.orthogonal import orthogonalised
+from fastmcl.engine.recipe import Phase, Recipe, passes, unfreeze_only
 from fastmcl.engine.tuning import DTYPES
 from fastmcl.triton_support import is_triton_card
 
@@ -68,11 +69,12 @@ class PlainLoop:
             (_floats(self.averages[name]), _floats(recipe.networks[name]), 1 - decay)
             for name, decay in recipe.averaged.items()
         ]
-        self._dtype = DTYPES[baseline_precision(device)]
-        scaled = style.mixed and self._dtype == torch.float16
+        self._precision = baseline_precision(device) if style.mixed else "fp32"
+        scaled = self._precision == "fp16"
         self._scalers = {phase.name: torch.amp.GradScaler(device.type, enabled=scaled) for phase in recipe.phases}
         self._losses = {phase.name: self._loss(phase) for phase in recipe.phases}
         self._shared_forward = None if recipe.shared is None else self._compiled(recipe.shared.forward)
+        self._orthogonalised = self._compiled(orthogonalised) if style.one_graph else orthogonalised
         self._step, self.steps_done = torch.zeros((), dtype=torch.int64, device=device), 0
         self._replays: dict[tuple[Phase, ...], Callable[[], None]] = {}
 
@@ -82,7 +84,7 @@ class PlainLoop:
 
         return self._compiled(loss) if phase.compilable and not phase.second_order else loss
 
-    def _compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         mode = self._style.compile_mode
         lacks_triton = self._device.type == "cuda" and not is_triton_card(self._device)
         return function if not mode or lacks_triton else torch.compile(function, mode=mode, dynamic=False)
@@ -108,12 +110,10 @@ class PlainLoop:
     def _begin_pass(self, trained: tuple[str, ...], outputs_are_free: bool) -> None:
         if self._style.compile_mode == "reduce-overhead" and outputs_are_free:
             torch.compiler.cudagraph_mark_step_begin()
-        for name, parameters in self._parameters.items():
-            for parameter in parameters:
-                parameter.requires_grad_(name in trained)
+        unfreeze_only(self._parameters, trained)
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, self._dtype, self._style.mixed, not self._style.one_graph)
+        return torch.autocast(self._device.type, DTYPES[self._precision], self._style.mixed, not self._style.one_graph)
 
     def _run(self, due: tuple[Phase, ...]) -> None:
         shared, shared_output = self.recipe.shared, None
@@ -129,6 +129,7 @@ class PlainLoop:
                     loss = self._losses[phase.name](self._step, *inputs)
                 scaler.scale(loss if self._accumulate == 1 else loss / self._accumulate).backward()
             for name in (name for name in phase.updates if name in self._optimizers):
+                orthogonalise_gradients(self._optimizers[name], self._precision, self._orthogonalised)
                 clip_and_schedule(self._optimizers[name], scaler, self._step)
                 scaler.step(self._optimizers[name])
                 self._optimizers[name].zero_grad()

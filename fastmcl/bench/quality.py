@@ -13,6 +13,7 @@ import torch
 from fastmcl.bench.machine import describe_machine
 from fastmcl.bench.plain_loop import STYLES, PlainLoop
 from fastmcl.bench.plain_loss import PlainHead
+from fastmcl.bench.step import column_config
 from fastmcl.bench.timing import timed
 from fastmcl.config import Config
 from fastmcl.config_files import DEFAULTS, PATH_KEYS, build_config
@@ -33,13 +34,13 @@ from fastmcl.training.tuning import decide_tuning
 ROWS = ("fastmcl", "tuned", "textbook")
 FIRST_SCORED_STEP = 200
 LEAST_GROWTH, MOST_GROWTH = 1.1, 2.0
-ONE_HEAD = {"model.heads": 1, "loss.experts": 1, "train.assign_by_label": False, "train.recipe": "mcl"}
 TEXTBOOK = {
     **{key: value for key, value in DEFAULTS.items() if key.startswith(("loss.", "generator.", "discriminator."))},
     "model.first_bias": False,
     "optimizer.lr": 2e-4,
     "optimizer.beta1": 0.5,
     "optimizer.beta2": 0.999,
+    "optimizer.orthogonalise": "none",
     "train.batch": 64,
     "train.latent_batch": 64,
     "train.reuse_fakes": "auto",
@@ -48,8 +49,8 @@ TEXTBOOK = {
 
 
 def row_config(config: Config, row: str, seed: int) -> Config:
-    changes = {"fastmcl": {}, "tuned": ONE_HEAD, "textbook": TEXTBOOK | ONE_HEAD}[row]
-    return build_config(config.flat() | changes | {"train.seed": seed})
+    heads = config if row == "fastmcl" else column_config(config, "one-head")
+    return build_config(heads.flat() | (TEXTBOOK if row == "textbook" else {}) | {"train.seed": seed})
 
 
 def next_scored_step(step: int, distance: float, target: float) -> int:

@@ -1,7 +1,6 @@
 """`fastmcl bench quality`, `step`, `loss` and `scaling`."""
 
 import dataclasses
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -30,15 +29,15 @@ SMALL_ON_A_CPU = {"data.size": 32, "model.width": 16}
 
 
 def _config(
-    source: str | None, device: str, assignments: list[str] | None, batch: int | None, **sizes: int | None
+    source: str | None, device: str, assignments: list[str] | None, batch: int | None, **flags: int | Path | None
 ) -> tuple["Config", "torch.device"]:
     from fastmcl.config_files import load_config, parse_assignments
     from fastmcl.devices import choose_device
 
     chosen = choose_device(device)
-    keys = {"size": "data.size", "width": "model.width", "heads": "model.heads"}
+    keys = {"size": "data.size", "width": "model.width", "heads": "model.heads", "data": "data.path"}
     overrides: dict[str, Any] = dict(SMALL_ON_A_CPU) if source is None and chosen.type == "cpu" else {}
-    overrides |= parse_assignments(assignments or []) | {keys[k]: v for k, v in sizes.items() if v is not None}
+    overrides |= parse_assignments(assignments or []) | {keys[k]: v for k, v in flags.items() if v is not None}
     overrides["engine.device"] = device
     source = source or "benchmark"
     config = load_config(source, overrides)
@@ -86,8 +85,7 @@ def quality(
     from fastmcl.cli import bench_tables, terminal
     from fastmcl.runs.outputs import check_output
 
-    path = [] if data is None else [f"data.path={json.dumps(str(data), ensure_ascii=False)}"]
-    config, chosen = _config(source, device, [*(assignments or []), *path], None, width=width)
+    config, chosen = _config(source, device, assignments, None, width=width, data=data)
     check_output(json_file, config.data.path or None)
     rows = _chosen("--row", row, ROWS, ROWS)
     bench_tables.print_quality(_final(bench_quality(config, chosen, distance, rows, seeds, terminal.say), json_file))

@@ -138,6 +138,11 @@ class OptimizerSettings(Section):
     """Decay of Adam's mean of the gradient."""
     beta2: Decay = 0.999
     """Decay of Adam's mean of the squared gradient."""
+    orthogonalise: Literal["none", "hidden", "all"] = "none"
+    """The layers whose gradients are [orthogonalised](training.md#orthogonalised-gradients) before Adam. `hidden`
+    leaves out those with at most four inputs or outputs, such as the image's channels."""
+    orthogonal_decay: Weight = 0.0
+    """Weight decay for those layers, as a multiple of the rate."""
 
 
 class NetworkSettings(Section):

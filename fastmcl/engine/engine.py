@@ -13,7 +13,9 @@ from torch import Tensor
 
 from fastmcl.engine.failures import explaining_capture, explaining_compilation
 from fastmcl.engine.graphs import Capturer
-from fastmcl.engine.recipe import Phase, Recipe, passes
+from fastmcl.engine.optimizer import orthogonalise_gradients
+from fastmcl.engine.orthogonal import orthogonalised
+from fastmcl.engine.recipe import Phase, Recipe, passes, unfreeze_only
 from fastmcl.engine.reduction import data_parallel
 from fastmcl.engine.second_order import TracedLoss
 from fastmcl.engine.state import TrainingState
@@ -72,6 +74,8 @@ class Engine:
         self._losses = {phase.name: self._phase_loss(phase) for phase in recipe.phases}
         self._shared_forward = None if recipe.shared is None else self._compiled(recipe.shared.forward)
         self._close_step = self._compiled(_close_step)
+        # Ranks that each tuned their own reductions would round differently, and their weights would drift apart.
+        self._orthogonalised = self._compiled(orthogonalised, deterministic=True)
         self._capturer = Capturer(tuning.device) if tuning.cuda_graph else None
         self._replays: dict[Due, Callable[[], None]] = {}
         with self._warm_up_stream():
@@ -82,10 +86,10 @@ class Engine:
                 if group is not None
             }
 
-    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _compiled(self, function: Callable[..., Any], deterministic: bool = False) -> Callable[..., Any]:
         if not self.tuning.compile:
             return function
-        options = INDUCTOR_OPTIONS | {"deterministic": self.tuning.deterministic}
+        options = INDUCTOR_OPTIONS | {"deterministic": deterministic or self.tuning.deterministic}
         return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     def _phase_loss(self, phase: Phase) -> Callable[..., Any]:
@@ -144,26 +148,22 @@ class Engine:
                 inputs = self.recipe.inputs(phase, self._step, shared_output)
             self.backpropagate(phase, inputs, section)
             with section(f"{phase.name}: Adam"):
+                orthogonalise_gradients(self.state.optimizers[phase.name], self.tuning.precision, self._orthogonalised)
                 self.state.update(phase, self._step, due[position:])
         with section("moving average"), torch.no_grad():
             self._close_step(self._step, self._tally.finite_steps, self._tally.sums, self._averages)
-
-    def _unfreeze_only(self, networks: tuple[str, ...]) -> None:
-        for name, parameters in self._parameters.items():
-            for parameter in parameters:
-                parameter.requires_grad_(name in networks)
 
     def _shared_pass(self) -> Tensor | None:
         if self.recipe.shared is None or self._shared_forward is None:
             return None
         drawn = self.recipe.shared.draw(self._step)
-        self._unfreeze_only((self.recipe.shared.network,))
+        unfreeze_only(self._parameters, (self.recipe.shared.network,))
         with self._fast_paths(first_order=True):
             return self._shared_forward(*drawn)
 
     def backpropagate(self, phase: Phase, inputs: list[Tensor], section: Section = nullcontext) -> None:
         """Leave the phase's gradients, averaged over the passes and the ranks, on the networks that it trains."""
-        self._unfreeze_only(phase.updates)
+        unfreeze_only(self._parameters, phase.updates)
         reducer, compute = self._reducers.get(phase.updates), self._losses[phase.name]
         if reducer is not None:
             compute = partial(reducer, compute)

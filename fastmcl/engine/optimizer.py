@@ -1,10 +1,12 @@
 """What happens to a phase's gradients and learning rates between the backward pass and Adam."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastmcl.engine.orthogonal import is_orthogonalised, orthogonalised
 from fastmcl.engine.recipe import Adam
 
 
@@ -12,6 +14,18 @@ def parameter_group(parameters: list[torch.nn.Parameter], adam: Adam, device: to
     """A scheduled rate is a tensor on the device, so that a CUDA graph sees it change."""
     lr = adam.lr if adam.schedule is None else torch.tensor(adam.lr, device=device)
     return {"params": parameters, "lr": lr, "betas": adam.betas, "weight_decay": adam.weight_decay, "settings": adam}
+
+
+def orthogonalise_gradients(
+    optimizer: torch.optim.Optimizer, precision: str, transform: Callable[..., list[Tensor]] = orthogonalised
+) -> None:
+    """`transform` may be a compiled `orthogonalised`."""
+    for group in optimizer.param_groups:
+        adam = group["settings"]
+        if weights := [p for p in group["params"] if p.grad is not None and is_orthogonalised(p, adam.orthogonalise)]:
+            gradients = [p.grad for p in weights]
+            evened = transform(gradients, [p.detach() for p in weights], adam.orthogonal_decay, precision)
+            torch._foreach_copy_(gradients, evened)
 
 
 def clip_and_schedule(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, step: Tensor) -> None:

@@ -1,11 +1,13 @@
 """What a recipe declares, and all that the engine knows about a model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
+
+from fastmcl.engine.orthogonal import Layers
 
 Statistics = dict[str, Tensor]
 """A scalar is logged as its mean, and a vector of counts as shares."""
@@ -19,6 +21,10 @@ class Adam(NamedTuple):
     """The largest norm of the gradient, over the networks of a phase that have this same limit; 0 never clips."""
     schedule: Callable[[Tensor], Tensor] | None = None
     """The step, a tensor on the device, to the fp32 multiple of `lr` that it uses."""
+    orthogonalise: Layers = "none"
+    """The layers whose gradients are orthogonalised first."""
+    orthogonal_decay: float = 0.0
+    """Weight decay for those layers, as a multiple of `lr`."""
 
 
 class Staged(Protocol):
@@ -63,6 +69,13 @@ def passes(inputs: list[Tensor], count: int) -> list[tuple[Tensor, ...]]:
     if count == 1:
         return [tuple(inputs)]  # A chunk of a shared pass's output would cost a copy in the backward pass.
     return list(zip(*(x.chunk(count) for x in inputs), strict=True))
+
+
+def unfreeze_only(parameters: Mapping[str, list[nn.Parameter]], networks: tuple[str, ...]) -> None:
+    """`parameters` holds each network's trained ones, by its name."""
+    for name, trained in parameters.items():
+        for parameter in trained:
+            parameter.requires_grad_(name in networks)
 
 
 @dataclass(frozen=True)

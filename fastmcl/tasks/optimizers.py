@@ -32,4 +32,12 @@ def adam_for(config: Config, settings: NetworkSettings, updates_per_step: float)
     is_scheduled = settings.lr_schedule != "constant" or settings.lr_warmup
     schedule = LearningRateSchedule(settings, config.schedule.steps) if is_scheduled else None
     betas = shared.beta1**ratio, shared.beta2**ratio
-    return Adam(lr * ratio, betas, settings.weight_decay, settings.clip_norm, schedule)
+    return Adam(
+        lr=lr * ratio,
+        betas=betas,
+        weight_decay=settings.weight_decay,
+        clip_norm=settings.clip_norm,
+        schedule=schedule,
+        orthogonalise=shared.orthogonalise,
+        orthogonal_decay=shared.orthogonal_decay,
+    )

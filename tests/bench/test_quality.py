@@ -44,7 +44,7 @@ def test_the_textbook_has_none_of_our_settings_and_the_tuned_loop_has_all_but_th
     textbook, tuned = (quality.row_config(ours, row, 0).flat() for row in ("textbook", "tuned"))
     assert {key for key, value in ours.flat().items() if tuned[key] != value} == {"model.heads"}
     expected = {"model.heads": 1, "loss.lcnn_real": 0, "generator.lr": "auto", "optimizer.lr": 2e-4, "train.batch": 64}
-    assert expected.items() <= textbook.items()
+    assert expected.items() <= textbook.items() and textbook["optimizer.orthogonalise"] == "none"
 
 
 @pytest.mark.parametrize(("distance", "step"), [(10.1, 1100), (22.5, 1500), (1000, 2000)])

@@ -101,10 +101,11 @@ def test_presets_lists_and_prints(fastmcl):
 @pytest.mark.parametrize(
     ("changes", "rate"),
     [
-        ({"model.width": 16}, 0.003),
-        ({}, 0.0015),
-        ({"model.width": 16, "data.size": 128}, 0.0015),
-        ({"model.width": 16, "data.size": 16}, 0.003),
+        ({"model.width": 16}, 0.005),
+        ({}, 0.0025),
+        ({"optimizer.orthogonalise": "none"}, 0.0015),
+        ({"model.width": 16, "data.size": 128}, 0.0025),
+        ({"model.width": 16, "data.size": 16}, 0.005),
         ({"model.width": 16, "optimizer.lr": 2e-4}, 2e-4),
     ],
 )

@@ -85,6 +85,7 @@ if __name__ == "__main__":
     results["compiled with classes"] = trained(EVERYTHING | {"engine.compile": True}, "mnist-conditional")
     results["every kernel"] = trained(EVERY_KERNEL | {"engine.precision": "bf16", "engine.compile": True})
     results["traced penalties"] = trained(EVERYTHING | {"engine.compile": True, "train.accumulate": 2}, "photos")
+    results["orthogonalised"] = trained(EVERY_KERNEL | {"engine.precision": "bf16", "engine.compile": True}, "cifar10")
     results["mode seeking"] = mode_seeking_gradient(dist.group.WORLD)
     torch.save(results, f"{sys.argv[1]}/{dist.get_rank()}.pt")
     dist.destroy_process_group()

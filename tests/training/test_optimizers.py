@@ -12,6 +12,7 @@ from fastmcl.config_files import DEFAULTS
 from fastmcl.engine.engine import Engine
 from fastmcl_kernels import adam as kernel
 from helpers.engines import PLAIN, assert_same_tensors, tiny_engine
+from helpers.orthogonal import by_singular_values
 from helpers.tape import Tape, TapeCapturer
 
 LR, BETAS = 0.01, (0.6, 0.9)
@@ -57,8 +58,8 @@ def settings_of(adam, **sides):
 class Follower:
     """Repeats an engine's updates in float64, from the gradients that its backward passes leave."""
 
-    def __init__(self, engine, frozen=(), **sides):
-        self.engine, self.sides = engine, sides
+    def __init__(self, engine, frozen=(), orthogonal_decay=None, **sides):
+        self.engine, self.sides, self.orthogonal_decay = engine, sides, orthogonal_decay
         self.parameters = {
             (name, key): parameter
             for name, network in engine.recipe.networks.items()
@@ -95,9 +96,12 @@ class Follower:
     def update(self, phase, step, loss_scale):
         side = self.sides["generator" if phase == "generator" else "discriminator"]
         gradients = {key: gradient / loss_scale for key, gradient in self.gradients[phase].items()}
-        norm = sum((gradient**2).sum() for gradient in gradients.values()).sqrt().item()
-        if not torch.tensor(norm).isfinite():
+        if not all(gradient.isfinite().all() for gradient in gradients.values()):
             return
+        for key, gradient in gradients.items():
+            if self.orthogonal_decay is not None and gradient.ndim > 1:
+                gradients[key] = by_singular_values(gradient, self.weights[key], self.orthogonal_decay)
+        norm = sum((gradient**2).sum() for gradient in gradients.values()).sqrt().item()
         shrink = min(1, side.settings.get("clip_norm", torch.inf) / (norm + 1e-6))
         for key, gradient in gradients.items():
             ratio = self.lazy_ratio(key)
@@ -149,6 +153,15 @@ def test_lazy_r1_takes_the_discriminators_settings_and_moments(adam, device):
         Follower(engine, **SIDES).follow(4)
 
 
+ORTHOGONAL = {"optimizer.orthogonalise": "all", "optimizer.orthogonal_decay": 0.1}
+
+
+@every_adam
+def test_gradients_are_orthogonalised_before_they_are_clipped_and_decayed(adam, device):
+    with tiny_engine(settings_of(adam, **SIDES) | ORTHOGONAL | LAZY_R1, device=device) as engine:
+        Follower(engine, orthogonal_decay=0.1, **SIDES).follow(3)
+
+
 def test_one_norm_clips_networks_that_r1_gives_different_rates():
     drit = {"model.kind": "drit", "train.batch": 1, "train.latent_batch": 1}
     sides = {"generator": OWN_RATE, "discriminator": CLIPPED}
@@ -158,10 +171,11 @@ def test_one_norm_clips_networks_that_r1_gives_different_rates():
 
 
 @every_adam
-def test_fp16_clips_and_decays_the_unscaled_gradient_and_skips_an_overflow(adam, device):
+@pytest.mark.parametrize("orthogonal", [{}, ORTHOGONAL], ids=["plain", "orthogonalised"])
+def test_fp16_clips_and_decays_the_unscaled_gradient_and_skips_an_overflow(adam, orthogonal, device):
     sides = {"generator": DECAY, "discriminator": EVERY_SETTING}
-    with tiny_engine(settings_of(adam, **sides) | {"engine.precision": "fp16"}, device=device) as engine:
-        follower = Follower(engine, **sides)
+    with tiny_engine(settings_of(adam, **sides) | orthogonal | {"engine.precision": "fp16"}, device=device) as engine:
+        follower = Follower(engine, orthogonal_decay=orthogonal.get("optimizer.orthogonal_decay"), **sides)
         for step, scale in enumerate([2.0**10, 2.0**40, 2.0**8, 2.0**12]):
             scales = {f"scaler.{name}": torch.tensor([scale, 0]) for name in sides}
             engine.restore(engine.state.snapshot() | scales, step)

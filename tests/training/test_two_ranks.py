@@ -40,7 +40,17 @@ def test_a_users_head_cannot_diverge(ranks, case):
 
 
 @pytest.mark.parametrize(
-    "case", ["bf16", "fp16", "gman", "compiled with classes", "every kernel", "traced penalties", *OTHER_MODELS]
+    "case",
+    [
+        "bf16",
+        "fp16",
+        "gman",
+        "compiled with classes",
+        "every kernel",
+        "traced penalties",
+        "orthogonalised",
+        *OTHER_MODELS,
+    ],
 )
 def test_weights_stay_identical_while_data_noise_and_batch_norm_statistics_differ(ranks, case):
     (first, first_drawn), (second, second_drawn) = (rank[case] for rank in ranks)
