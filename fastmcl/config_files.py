@@ -20,8 +20,8 @@ from fastmcl.files import explaining
 DEFAULTS = Config().flat()
 PATH_KEYS = ("data.path", "data.target", "data.cache", "train.init_from")
 COLUMN_KEYS = ("data.key", "data.label_key", "data.caption_key")
-DERIVABLE_KEYS = ("train.batch", "train.latent_batch", "penalty.r1", "train.ema", "optimizer.lr")
-DERIVED_FROM = ("data.size", "model.width", "train.batch", "optimizer.orthogonalise")
+DERIVABLE_KEYS = ("train.batch", "train.latent_batch", "penalty.r1", "train.ema", "optimizer.lr", "loss.tau")
+DERIVED_FROM = ("data.size", "model.width", "train.batch", "optimizer.orthogonalise", "loss.kind")
 OPTIONS = "model.options."
 EARLIER_DEFAULTS = {"loss.beta_load": 0.0, "model.class_code": "learned", "model.first_bias": False}
 """A run states every setting. One that lacks these began before they existed, and trains as if it had these values."""
@@ -132,7 +132,7 @@ def _plain(value: Any) -> Any:
 
 
 def build_config(settings: Mapping[str, Any], ranks: int = 1) -> Config:
-    """Validate dotted settings, and work out those that are "auto". All but the rate follow Karras et al. (2020)."""
+    """Validate dotted settings, and work out those that are "auto". The batch, R1 and EMA follow StyleGAN2-ADA."""
     stated = without_derived({key: _plain(value) for key, value in settings.items()})
     given = _validated({key: stated[key] for key in DERIVED_FROM if key in stated})
     pixels, batch = math.prod(height_and_width(given.data.size)), given.train.batch
@@ -144,6 +144,7 @@ def build_config(settings: Mapping[str, Any], ranks: int = 1) -> Config:
     narrow_lr = 3e-3 if given.optimizer.orthogonalise == "none" else 5e-3
     derived = {
         "optimizer.lr": float(f"{narrow_lr / math.sqrt(widening):.3g}"),
+        "loss.tau": 0.1 if given.loss.kind == "lsgan" else 1.0,  # Least squares keeps its logits between 0 and 1.
         "train.batch": batch,
         "train.latent_batch": batch,
         "penalty.r1": float(f"{0.0002 * pixels / batch:.4g}"),

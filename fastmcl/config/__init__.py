@@ -49,7 +49,7 @@ class LossSettings(Section):
     alpha: Weight = LossConfig.alpha
     """Weight of the non-experts' soft labels."""
     tau: Positive = LossConfig.tau
-    """Temperature of the softmax that gives each head's share."""
+    """Temperature of the softmax that gives each head's share. It can be [derived](training.md#quick-presets)."""
     beta_d: Weight = LossConfig.beta_d
     """Weight of the real samples' balance."""
     beta_g: Weight = LossConfig.beta_g

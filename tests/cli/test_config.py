@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fastmcl.config_files import build_config, flatten, load_config, presets, to_toml
+from fastmcl.config_files import build_config, flatten, load_config, presets, read_settings, to_toml
 
 MINE = 'base = "ring"\n\n# Größer\n[model]\nheads = 5\n'
 
@@ -111,3 +111,14 @@ def test_presets_lists_and_prints(fastmcl):
 )
 def test_the_quick_rate_falls_as_the_network_grows(changes, rate):
     assert load_config("mnist", changes).optimizer.lr == rate
+
+
+@pytest.mark.parametrize(("kind", "tau"), [("bce", 1.0), ("hinge", 1.0), ("lsgan", 0.1)])
+def test_the_quick_temperature_suits_the_kind_of_loss(kind, tau):
+    assert load_config("cifar10", {"loss.kind": kind}).loss.tau == tau
+
+
+@pytest.mark.parametrize(("ranks", "batch"), [(1, 32), (2, 64), (8, 64), (64, 64)])
+def test_the_quick_batch_divides_among_the_ranks(ranks, batch):
+    train = build_config(read_settings("celeba"), ranks).train
+    assert train.batch == train.latent_batch == batch
