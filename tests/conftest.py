@@ -1,4 +1,5 @@
 import os
+import signal
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Before numpy loads its BLAS, whose idle threads spin on the other workers.
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -6,6 +7,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Before numpy loads its BLAS, whose id
 import numpy as np
 import pytest
 import torch
+
+from fastmcl.distributed.stopping import STOP_SIGNALS
 
 # Triton reads this when it is imported. With a card the kernels run on it, and the interpreter's tests are skipped.
 if not torch.cuda.is_available():
@@ -36,8 +39,11 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     # The tests' tolerances are fp32's, whatever this processor could do.
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: WITHOUT_BF16)
     torch.manual_seed(0)
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     yield
     torch.compiler.reset()
+    for number, handler in handlers.items():  # A command that was stopped keeps its own.
+        signal.signal(number, handler)
 
 
 @pytest.fixture

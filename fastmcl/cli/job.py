@@ -1,6 +1,5 @@
 """The three ways in which `fastmcl train` acts on a request."""
 
-import atexit
 from contextlib import closing
 
 from fastmcl.cli import terminal
@@ -9,7 +8,7 @@ from fastmcl.cli.outlet import unfailing_output
 from fastmcl.config_files import to_toml
 from fastmcl.devices import choose_device
 from fastmcl.distributed.ranks import is_first_rank
-from fastmcl.distributed.stopping import StopSignals, ignore_stop_signals
+from fastmcl.distributed.stopping import StopSignals
 from fastmcl.errors import STOPPED_STATUS, FastmclError
 from fastmcl.tasks.samples import load_samples, shapes_need_data, shapes_of
 from fastmcl.training.plan import Request, check_plan_fits, make_plan
@@ -30,7 +29,7 @@ def train_here(request: Request, profile: bool) -> int:
                 raise
             status = error.exit_status
         if signals.received is not None or status == STOPPED_STATUS:
-            atexit.register(ignore_stop_signals)
+            signals.hold_until_exit()
     return status
 
 

@@ -82,6 +82,8 @@ def launch(ranks: int, arguments: list[str], threads: int | None = None) -> int:
         environments = {rank: _environment(rank, ranks, store.port, threads) for rank in range(ranks)}
         logs = stack.enter_context(tempfile.TemporaryDirectory())
         codes = _wait(stack.enter_context(closing(_start(arguments, environments, logs))), signals)
+        if signals.received is not None:
+            signals.hold_until_exit()
     if not codes:
         return 0
     for status in (STOPPED_STATUS, UserError.exit_status):  # A rank has already said why.

@@ -1,5 +1,6 @@
 """Signals that ask a run to save and stop, and the step at which all ranks do."""
 
+import atexit
 import signal
 import threading
 import time
@@ -43,6 +44,11 @@ class StopSignals:
         while self._before:
             signal.signal(*self._before.popitem())
 
+    def hold_until_exit(self) -> None:
+        """For a command that is stopping: `close` then leaves the handlers, lest a later signal replace its status."""
+        self._before.clear()
+        atexit.register(_ignore_stop_signals)
+
     @contextmanager
     def interrupting(self) -> Iterator[None]:
         """For slow work that can be dropped: a stop signal raises Interrupted inside the block."""
@@ -61,8 +67,8 @@ class StopSignals:
             raise Interrupted
 
 
-def ignore_stop_signals() -> None:
-    """For a process that is already exiting, whose status a repeated signal would otherwise replace."""
+def _ignore_stop_signals() -> None:
+    """Python drops its own handlers as it exits."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 

@@ -65,10 +65,16 @@ def test_one_rank_out_of_memory_says_so_and_ends_the_job(two_ranks):
 
 @pytest.mark.parametrize(("handler", "status"), [("signal.SIG_DFL", 128 + signal.SIGUSR2), ("lambda *_: exit(75)", 75)])
 def test_the_launcher_passes_a_signal_on_and_gives_75_only_for_a_rank_that_saved(handler, status):
-    before = [*map(signal.getsignal, range(1, 32))], dict(os.environ)
+    before = dict(os.environ)
     rank = f"import os, signal, time; signal.signal(signal.SIGUSR2, {handler}); "
     assert launch(1, ["-c", rank + "os.kill(os.getppid(), signal.SIGUSR2); time.sleep(30)"]) == status
-    assert ([*map(signal.getsignal, range(1, 32))], dict(os.environ)) == before
+    assert dict(os.environ) == before
+    assert callable(signal.getsignal(signal.SIGUSR2))  # A repeated signal must not replace that status.
+
+
+def test_a_job_that_finishes_leaves_the_launchers_handlers():
+    before = [*map(signal.getsignal, range(1, 32))]
+    assert launch(1, ["-c", ""]) == 0 and [*map(signal.getsignal, range(1, 32))] == before
 
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and names the loopback device")

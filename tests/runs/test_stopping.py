@@ -56,10 +56,16 @@ def at_step_3(monkeypatch):
 
 
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
-def test_a_signal_sent_twice_saves_its_step_and_leaves_the_handlers(fastmcl, tiny, at_step_3, own_handlers, number):
+def test_a_signal_sent_twice_saves_its_step_and_a_later_one_changes_nothing(fastmcl, tiny, at_step_3, number):
     at_step_3(number, number)
     out = fastmcl("train", *tiny, "--out", "run", "--steps", 9, status=STOPPED_STATUS).out
     assert f"stopped by {number.name} and saved at step 3" in out and saved_steps() == [3]
+    for later in SIGNALS:  # Between the command's end and the process's.
+        signal.raise_signal(later)
+
+
+def test_a_finished_run_leaves_the_handlers(fastmcl, tiny, own_handlers):
+    fastmcl("train", *tiny, "--out", "run", "--steps", 1)
     assert {signal.getsignal(number) for number in SIGNALS} == {own_handlers}
 
 

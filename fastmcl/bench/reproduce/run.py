@@ -36,8 +36,9 @@ def _train(config: Config, preset: str, folder: Path, listener: Callback) -> Non
     torch.compiler.reset()  # Each run would otherwise count as a recompile of the last.
     with closing(StopSignals()) as signals:
         outcome = run_training(Request(preset, config.flat(), resume=folder), [listener], signals)
-    if not outcome.finished or signals.received:
-        raise Stopped(f"stopped at step {outcome.step} of {folder}; the same command continues")
+        if not outcome.finished or signals.received:
+            signals.hold_until_exit()
+            raise Stopped(f"stopped at step {outcome.step} of {folder}; the same command continues")
 
 
 def _entry(row: Row) -> dict[str, Any]:
