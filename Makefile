@@ -10,7 +10,7 @@ run: .venv/.run
 test: .venv/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/cuda_stub -m "not slow"
 
-# Every kernel's ahead-of-time builds, the large models traced whole, and most jobs of two ranks.
+# Every kernel's ahead-of-time builds, the large models traced whole, two benchmarks, and most jobs of two ranks.
 test-slow: .venv/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/cuda_stub -m slow
 

@@ -41,6 +41,7 @@ def test_ablation_leaves_out_each_fast_path_that_is_on(fastmcl):
     assert "without triton_norm: n/a, since engine.triton_norm is off here already" in out
 
 
+@pytest.mark.slow
 def test_loss(fastmcl):
     assert "the PyTorch reference" in fastmcl("bench", "loss", "--shape", "8,4,32,3,fp32", *QUICK, "--rounds", 1).out
     ((*_, copy_rate, variants),) = (shape.values() for shape in results()["shapes"])
@@ -52,6 +53,7 @@ def test_loss(fastmcl):
         )
 
 
+@pytest.mark.slow
 def test_scaling(fastmcl, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     environment = os.environ.copy()

@@ -36,9 +36,10 @@ def test_twenty_steps_with_the_kernels_match_the_reference(device):
 @pytest.mark.parametrize(
     ("preset", "overrides", "steps", "tolerance"),
     [
-        ("paper-celeba", {"engine.compile": True}, 20, 1e-4),
+        pytest.param("paper-celeba", {"engine.compile": True}, 20, 1e-4, marks=pytest.mark.slow),
         ("mnist-conditional", EVERYTHING | {"train.accumulate": 2}, 3, 1e-4),
-        ("paper-celeba", {"engine.precision": "bf16"}, 4, 0.02),
+        # In a narrower layer, one weight whose gradient rounds to the other sign outweighs all the rest.
+        ("paper-celeba", {"engine.precision": "bf16", "model.width": 16}, 4, 0.02),
     ],
     ids=["traced", "R1 and two passes", "bf16"],
 )
