@@ -20,8 +20,11 @@ from fastmcl.files import explaining
 DEFAULTS = Config().flat()
 PATH_KEYS = ("data.path", "data.target", "data.cache", "train.init_from")
 COLUMN_KEYS = ("data.key", "data.label_key", "data.caption_key")
-DERIVABLE_KEYS = ("train.batch", "train.latent_batch", "penalty.r1", "train.ema", "optimizer.lr", "loss.tau")
-DERIVED_FROM = ("data.size", "model.width", "train.batch", "optimizer.orthogonalise", "loss.kind")
+SET_SIZE_KEYS = ("optimizer.orthogonalise", "optimizer.lr", "optimizer.beta1")
+"""As "auto", these depend on how many samples the set has."""
+LARGE_SET = 10_000
+DERIVABLE_KEYS = ("train.batch", "train.latent_batch", "penalty.r1", "train.ema", "loss.tau", *SET_SIZE_KEYS)
+DERIVED_FROM = ("data.size", "data.channels", "model.width", "train.batch", "optimizer.orthogonalise", "loss.kind")
 OPTIONS = "model.options."
 EARLIER_DEFAULTS = {"loss.beta_load": 0.0, "model.class_code": "learned", "model.first_bias": False}
 """A run states every setting. One that lacks these began before they existed, and trains as if it had these values."""
@@ -131,7 +134,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def build_config(settings: Mapping[str, Any], ranks: int = 1) -> Config:
+def build_config(settings: Mapping[str, Any], ranks: int = 1, set_size: int = LARGE_SET) -> Config:
     """Validate dotted settings, and work out those that are "auto". The batch, R1 and EMA follow StyleGAN2-ADA."""
     stated = without_derived({key: _plain(value) for key, value in settings.items()})
     given = _validated({key: stated[key] for key in DERIVED_FROM if key in stated})
@@ -141,8 +144,13 @@ def build_config(settings: Mapping[str, Any], ranks: int = 1) -> Config:
     half_life = 10_000 * batch / 32  # In images.
     # DCGAN's layers widen with its width and its size, and an update's effect grows with the root of that.
     widening = given.model.width / 16 * max(1, math.sqrt(pixels) / 32)
-    narrow_lr = 3e-3 if given.optimizer.orthogonalise == "none" else 5e-3
+    layers = given.optimizer.orthogonalise
+    if settings.get("optimizer.orthogonalise") == "auto":  # The quicker discriminator would learn a small set by heart.
+        layers = "none" if set_size < LARGE_SET else "hidden" if given.data.channels == 1 else "all"
+    narrow_lr = 3e-3 if layers == "none" else 5e-3
     derived = {
+        "optimizer.orthogonalise": layers,
+        "optimizer.beta1": 0.0 if layers == "all" else 0.5,
         "optimizer.lr": float(f"{narrow_lr / math.sqrt(widening):.3g}"),
         "loss.tau": 0.1 if given.loss.kind == "lsgan" else 1.0,  # Least squares keeps its logits between 0 and 1.
         "train.batch": batch,
@@ -151,6 +159,15 @@ def build_config(settings: Mapping[str, Any], ranks: int = 1) -> Config:
         "train.ema": round(0.5 ** (batch / half_life), 6),
     }
     return _validated({key: stated[key] if key in stated else derived[key] for key in settings})
+
+
+def awaiting_set_size(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(key for key in SET_SIZE_KEYS if settings.get(key) == "auto")
+
+
+def fitted_to_set(config: Config, awaiting: Iterable[str], set_size: int) -> Config:
+    """With the settings that were awaiting the set's size worked out again."""
+    return build_config(config.flat() | dict.fromkeys(awaiting, "auto"), set_size=set_size)
 
 
 def _validated(settings: Mapping[str, Any]) -> Config:

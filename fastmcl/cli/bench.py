@@ -83,12 +83,15 @@ def quality(
     """
     from fastmcl.bench.quality import ROWS, bench_quality
     from fastmcl.cli import bench_tables, terminal
+    from fastmcl.config_files import awaiting_set_size, parse_assignments, read_settings
     from fastmcl.runs.outputs import check_output
 
     config, chosen = _config(source, device, assignments, None, width=width, data=data)
     check_output(json_file, config.data.path or None)
     rows = _chosen("--row", row, ROWS, ROWS)
-    bench_tables.print_quality(_final(bench_quality(config, chosen, distance, rows, seeds, terminal.say), json_file))
+    awaiting = awaiting_set_size(read_settings(source) | parse_assignments(assignments or []))
+    so_far = bench_quality(config, awaiting, chosen, distance, rows, seeds, terminal.say)
+    bench_tables.print_quality(_final(so_far, json_file))
 
 
 @app.command()

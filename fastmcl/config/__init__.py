@@ -135,12 +135,12 @@ class OptimizerSettings(Section):
     """Adam's learning rate, unless `generator.lr` or `discriminator.lr` gives another. It can be
     [derived](training.md#quick-presets)."""
     beta1: Decay = 0.5
-    """Decay of Adam's mean of the gradient."""
+    """Decay of Adam's mean of the gradient. It can be [derived](training.md#quick-presets)."""
     beta2: Decay = 0.999
     """Decay of Adam's mean of the squared gradient."""
     orthogonalise: Literal["none", "hidden", "all"] = "none"
     """The layers whose gradients are [orthogonalised](training.md#orthogonalised-gradients) before Adam. `hidden`
-    leaves out those with at most four inputs or outputs, such as the image's channels."""
+    leaves out those with at most four inputs or outputs, such as the image's channels. It can be derived."""
     orthogonal_decay: Weight = 0.0
     """Weight decay for those layers, as a multiple of the rate."""
 

@@ -8,7 +8,15 @@ from typing import Any
 from fastmcl import __version__
 from fastmcl.config import Config
 from fastmcl.config.data import READING_KEYS
-from fastmcl.config_files import DEFAULTS, build_config, read_settings, read_users_settings, toml_value, without_derived
+from fastmcl.config_files import (
+    DEFAULTS,
+    awaiting_set_size,
+    build_config,
+    read_settings,
+    read_users_settings,
+    toml_value,
+    without_derived,
+)
 from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import UserError
 from fastmcl.runs.checkpoint import Checkpoint
@@ -57,10 +65,16 @@ class Plan:
     damaged: list[Path] = field(default_factory=list)
     source: Checkpoint | None = None
     """What `--init-from` names, for a run that starts at step 0."""
+    awaiting_set_size: tuple[str, ...] = ()
+    """A new run's "auto" settings that are worked out again once its set has been counted."""
 
     @property
     def step(self) -> int:
         return 0 if self.checkpoint is None else self.checkpoint.step
+
+
+def _new_plan(stated: dict[str, Any], ranks: int) -> Plan:
+    return Plan(build_config(stated, ranks), awaiting_set_size=awaiting_set_size(stated))
 
 
 def _check_conflicts(checkpoint: Checkpoint, config: Config) -> None:
@@ -121,7 +135,7 @@ def _resumed(
     if checkpoint is None:
         _check_may_restart(folder, build_config(saved, ranks), warn)
         if request.source is not None:
-            return Plan(build_config(stated, ranks))  # The run starts again as it is now described.
+            return _new_plan(stated, ranks)  # The run starts again as it is now described.
     elif checkpoint.is_snapshot():
         raise UserError(f"step {checkpoint.step} of {folder.path} is a snapshot; --init-from starts a new run from it")
     elif checkpoint.started_by != __version__ and request.source is not None:
@@ -157,7 +171,7 @@ def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Callable[[s
         if request.source is None:
             raise UserError(f"there is no run in {folder.path} to resume; name a preset to start one")
         check_output(folder.path)
-        plan = Plan(build_config(stated, ranks))
+        plan = _new_plan(stated, ranks)
     elif request.resume is None:
         raise UserError(f"{folder.path} already exists. Continue it with --resume, or choose another --out")
     else:

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from fastmcl.config import Config
-from fastmcl.config_files import build_config
+from fastmcl.config_files import LARGE_SET, build_config, fitted_to_set
 from fastmcl.data.batches import Batches
 from fastmcl.data.datasets import store_dataset
 from fastmcl.data.load import Samples
@@ -83,9 +83,10 @@ class Session:
             tuning = self._tune(plan)
             stack.enter_context(tuning.applied())
             plan = self._with_datasets_stored(plan)
-            config, group = plan.config, ranks.gradient_group(tuning.device)
-            samples, batches = self._load_data(config, tuning.device, group)
-            shapes = self._agree_on_shapes(plan, samples)
+            group = ranks.gradient_group(tuning.device)
+            samples, batches = self._load_data(plan.config, tuning.device, group)
+            plan = self._fitted_to_set(plan, len(samples.array))
+            config, shapes = plan.config, self._agree_on_shapes(plan, samples)
             with ranks.together(), memory_for("the networks", config):
                 recipe = build_recipe(config, samples, shapes, batches, tuning, group, note=callbacks.note)
             with ranks.alone(), memory_for("the networks", config):
@@ -154,6 +155,13 @@ class Session:
                 paths[setting] = str(path)
                 self._tell_account(account.warnings, account.lines)
         return replace(plan, config=build_config(plan.config.flat() | self._from_first_rank(paths)))
+
+    def _fitted_to_set(self, plan: Plan, set_size: int) -> Plan:
+        awaiting, set_size = self._from_first_rank([plan.awaiting_set_size, set_size])
+        config = fitted_to_set(plan.config, awaiting, set_size)
+        if config != plan.config:
+            self._callbacks.note(f"data    under {LARGE_SET:,} samples, so the gradients are not orthogonalised")
+        return replace(plan, config=config)
 
     def _tell_account(self, warnings: list[str], lines: list[str]) -> None:
         for line in warnings:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from fastmcl.config_files import build_config, flatten, load_config, presets, read_settings, to_toml
+from helpers.commands import TINY, settings
 
 MINE = 'base = "ring"\n\n# Größer\n[model]\nheads = 5\n'
 
@@ -122,3 +123,27 @@ def test_the_quick_temperature_suits_the_kind_of_loss(kind, tau):
 def test_the_quick_batch_divides_among_the_ranks(ranks, batch):
     train = build_config(read_settings("celeba"), ranks).train
     assert train.batch == train.latent_batch == batch
+
+
+@pytest.mark.parametrize(
+    ("preset", "set_size", "expected"),
+    [
+        ("mnist", 10_000, ("hidden", 0.0025, 0.5)),
+        ("cifar10", 10_000, ("all", 0.0025, 0.0)),
+        ("cifar10", 9_999, ("none", 0.0015, 0.5)),
+        ("fashion-mnist", 60_000, ("none", 0.0015, 0.5)),
+    ],
+)
+def test_the_quick_optimizer_suits_the_set(preset, set_size, expected):
+    optimizer = build_config(read_settings(preset), set_size=set_size).optimizer
+    assert (optimizer.orthogonalise, optimizer.lr, optimizer.beta1) == expected
+
+
+@pytest.mark.parametrize(("own", "layers"), [({}, "none"), ({"optimizer.orthogonalise": "all"}, "all")])
+def test_a_small_set_is_orthogonalised_only_on_request_and_resumes_so(fastmcl, data_for, own, layers):
+    command = ["train", "cifar10", *data_for("cifar10"), *settings(TINY | own), "--resume", "run"]
+    assert ("not orthogonalised" in fastmcl(*command, "--steps", 1).out) == (layers == "none")
+    saved = load_config("run/config.toml").optimizer
+    assert saved == load_config("cifar10", TINY | {"optimizer.orthogonalise": layers}).optimizer
+    assert "resuming from step 1" in fastmcl(*command, "--steps", 2).out
+    assert load_config("run/config.toml").optimizer == saved
