@@ -49,12 +49,12 @@ def test_the_command_that_began_it_continues_it(fastmcl, tiny, source):
 
 
 def test_a_changed_preset_gives_way_only_to_an_earlier_versions_run(fastmcl, tiny):
-    fastmcl("train", *tiny, "--set", "optimizer.beta1=0.25", "--out", "run", "--steps", 1)
+    fastmcl("train", *tiny, "--set", "optimizer.beta2=0.25", "--out", "run", "--steps", 1)
     again = ["train", *tiny, "--resume", "run", "--steps", 2]
-    assert "optimizer.beta1: 0.25 in the checkpoint" in fastmcl(*again, status=2).err
+    assert "optimizer.beta2: 0.25 in the checkpoint" in fastmcl(*again, status=2).err
     as_version_0_1_wrote_it(Path("run"))
-    assert "where the preset differs: optimizer.beta1 = 0.25" in fastmcl(*again).err
-    assert Checkpoint.load(last_checkpoint(Path("run"))).config.optimizer.beta1 == 0.25
+    assert "where the preset differs: optimizer.beta2 = 0.25" in fastmcl(*again).err
+    assert Checkpoint.load(last_checkpoint(Path("run"))).config.optimizer.beta2 == 0.25
 
 
 def test_its_discriminator_starts_a_new_run_that_has_a_first_bias(fastmcl, tiny):
