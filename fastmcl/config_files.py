@@ -152,7 +152,7 @@ def build_config(settings: Mapping[str, Any], ranks: int = 1, set_size: int = LA
         "optimizer.orthogonalise": layers,
         "optimizer.beta1": 0.0 if layers == "all" else 0.5,
         "optimizer.lr": float(f"{narrow_lr / math.sqrt(widening):.3g}"),
-        "loss.tau": 0.1 if given.loss.kind == "lsgan" else 1.0,  # Least squares keeps its logits between 0 and 1.
+        "loss.tau": {"bce": 1.0, "hinge": 0.3, "lsgan": 0.1}[given.loss.kind],  # By how far each spreads its logits.
         "train.batch": batch,
         "train.latent_batch": batch,
         "penalty.r1": float(f"{0.0002 * pixels / batch:.4g}"),

@@ -114,7 +114,7 @@ def test_the_quick_rate_falls_as_the_network_grows(changes, rate):
     assert load_config("mnist", changes).optimizer.lr == rate
 
 
-@pytest.mark.parametrize(("kind", "tau"), [("bce", 1.0), ("hinge", 1.0), ("lsgan", 0.1)])
+@pytest.mark.parametrize(("kind", "tau"), [("bce", 1.0), ("hinge", 0.3), ("lsgan", 0.1)])
 def test_the_quick_temperature_suits_the_kind_of_loss(kind, tau):
     assert load_config("cifar10", {"loss.kind": kind}).loss.tau == tau
 

@@ -14,7 +14,6 @@ from helpers.commands import FASTMCL, TORCHRUN, finish, settings, start
 
 COUNT_GRAPHS = Path(__file__).with_name("count_graphs.py")
 LOAD_TERM = {"loss.beta_load": 0.5}  # It must add no launch.
-PLAIN_ADAM = {"optimizer.orthogonalise": "none", "train.batch": 64}
 pytestmark = pytest.mark.skipif(
     not (torch.version.cuda or "").startswith("13."), reason="needs a CUDA 13 build of torch"
 )
@@ -59,8 +58,8 @@ def test_table_13_with_real_cubins(data_for):
     ("preset", "overrides", "most"),
     [
         ("mnist-mlp", {}, [79]),
-        ("cifar10", {}, [234]),
-        ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16"} | PLAIN_ADAM, [272, 142]),
+        ("cifar10", {"optimizer.orthogonalise": "all"}, [234]),
+        ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16", "train.batch": 64}, [272, 142]),
         ("cifar10-sngan", {"data.placement": "stream"}, [194]),
         ("mnist-gman", {"model.heads": 2}, [216]),
         ("translation", {"data.size": 32, "model.depth": 1}, [1817]),
