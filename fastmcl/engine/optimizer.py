@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmcl.engine.orthogonal import is_orthogonalised, orthogonalised
+from fastmcl.engine.orthogonal import is_orthogonalised
 from fastmcl.engine.recipe import Adam
 
 
@@ -17,9 +17,9 @@ def parameter_group(parameters: list[torch.nn.Parameter], adam: Adam, device: to
 
 
 def orthogonalise_gradients(
-    optimizer: torch.optim.Optimizer, precision: str, transform: Callable[..., list[Tensor]] = orthogonalised
+    optimizer: torch.optim.Optimizer, precision: str, transform: Callable[..., list[Tensor]]
 ) -> None:
-    """`transform` may be a compiled `orthogonalised`."""
+    """`transform` is `orthogonalised`, compiled or not."""
     for group in optimizer.param_groups:
         adam = group["settings"]
         if weights := [p for p in group["params"] if p.grad is not None and is_orthogonalised(p, adam.orthogonalise)]:
