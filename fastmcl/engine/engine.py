@@ -148,7 +148,7 @@ class Engine:
                 inputs = self.recipe.inputs(phase, self._step, shared_output)
             self.backpropagate(phase, inputs, section)
             with section(f"{phase.name}: Adam"):
-                orthogonalise_gradients(self.state.optimizers[phase.name], self.tuning.precision, self._orthogonalised)
+                self.orthogonalise(phase)
                 self.state.update(phase, self._step, due[position:])
         with section("moving average"), torch.no_grad():
             self._close_step(self._step, self._tally.finite_steps, self._tally.sums, self._averages)
@@ -179,6 +179,9 @@ class Engine:
                 with section(f"{phase.name}: backward"):
                     root.backward(upstream.expand_as(root))
             self._tally.add(phase.name, {"loss": loss, **statistics})
+
+    def orthogonalise(self, phase: Phase) -> None:
+        orthogonalise_gradients(self.state.optimizers[phase.name], self.tuning.precision, self._orthogonalised)
 
     @contextmanager
     def _fast_paths(self, first_order: bool) -> Iterator[None]:

@@ -89,6 +89,19 @@ def test_a_wrong_gradient_from_the_compiler_is_caught(check, monkeypatch):
     assert failures(found) == {"generator gradients": "engine.compile=false"}
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("skipped", [False, True])
+def test_a_miscompiled_orthogonalisation_is_caught(check, monkeypatch, precision, skipped):
+    def compiled(function, **_):
+        return (lambda gradients, *_: gradients) if skipped and function.__name__ == "orthogonalised" else function
+
+    monkeypatch.setattr(torch, "compile", compiled)
+    overrides = TINY | {"engine.compile": True, "engine.precision": precision}
+    _, found = check("cifar10", overrides, status=int(skipped))
+    assert found["orthogonalising"]["error"] is not None
+    assert failures(found) == ({"orthogonalising": "engine.compile=false"} if skipped else {})
+
+
 @pytest.mark.parametrize("stale", [False, True])
 def test_a_replay_that_reuses_its_noise_is_caught(check, monkeypatch, stale):
     class Capturer(TapeCapturer):

@@ -2,25 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastmcl.bench.check.finding import Finding, relative_error, worst
-from fastmcl.bench.random_data import random_samples
+from fastmcl.bench.check.tapped import FP16_SCALE, Gradients, TappedEngine, tapped_engine
 from fastmcl.config import Config
 from fastmcl.config_files import build_config, toml_value
-from fastmcl.engine.engine import Engine, Section
-from fastmcl.engine.recipe import Phase
+from fastmcl.engine.orthogonal import is_orthogonalised, orthogonalised
 from fastmcl.engine.tuning import Tuning
 from fastmcl.tasks.task import task_for
-from fastmcl.training.assemble import small_set_recipe
 from fastmcl.training.tuning import ABLATED, decide_tuning
-
-Gradients = dict[str, dict[str, Tensor]]
-"""By phase, and then by parameter."""
 
 PLAIN: dict[str, Any] = {
     "engine.cuda_graph": False,
@@ -36,49 +31,11 @@ LEAST_ALLOWED = 0.01
 MOST_EAGER_ERROR = 0.3
 """Beyond this, three times eager's error would let a gradient of zero pass."""
 SMALL_TENSOR = 16
-FP16_SCALE = 128.0
 REPLAY_ERROR = 0.02
 """cuDNN may add in another order from run to run."""
 
 
-class _TappedEngine(Engine):
-    """Copies each phase's gradients aside before Adam drops them. The copies are captured with the rest."""
-
-    gradients: Gradients
-
-    def backpropagate(self, phase: Phase, inputs: list[Tensor], section: Section = nullcontext) -> None:
-        super().backpropagate(phase, inputs, section)
-        kept = self.gradients.setdefault(phase.name, {})
-        for name in phase.updates:
-            for key, parameter in self.state.trained[name].items():
-                key = f"{name}.{key}"
-                if key not in kept:
-                    kept[key] = torch.zeros_like(parameter.data)
-                if parameter.grad is not None:
-                    kept[key].copy_(parameter.grad)
-
-
-@contextmanager
-def _engine(config: Config, device: torch.device) -> Iterator[_TappedEngine]:
-    from torch._inductor import config as inductor
-
-    tuning = decide_tuning(config, device)
-    # Compiled code then draws the random numbers that eager code does.
-    with tuning.applied(), inductor.patch(fallback_random=True):
-        recipe = small_set_recipe(config, random_samples(config), tuning)
-        engine = _TappedEngine(recipe, tuning, seed=config.train.seed, accumulate=config.train.accumulate)
-        engine.gradients = {}
-        scales = {f"scaler.{phase.name}": torch.tensor([FP16_SCALE, 0]) for phase in recipe.phases}
-        engine.restore(engine.state.snapshot() | scales, 0)  # Training lowers its scale until nothing overflows.
-        try:
-            engine.prepare()
-            yield engine
-        finally:
-            engine.close()
-            torch.compiler.reset()
-
-
-def _gradients(engine: _TappedEngine) -> Gradients:
+def _gradients(engine: TappedEngine) -> Gradients:
     """From the first weights, on several batches. Small tensors are pooled, since one number's error is luck."""
     start, scale = engine.state.snapshot(), FP16_SCALE if engine.tuning.precision == "fp16" else 1.0
     parts: dict[str, dict[str, list[Tensor]]] = {}
@@ -110,7 +67,26 @@ def _compare(phase: str, tuned: Gradients, eager: Gradients, exact: Gradients) -
     return worst(name, errors)
 
 
-def _replay(engine: _TappedEngine) -> Finding:
+def _orthogonalising(engine: TappedEngine) -> Finding:
+    """The last step's. Both sides start from the tuned step's own gradients, whose rounding the iteration magnifies."""
+    name, errors = "orthogonalising", []
+    for phase in engine.recipe.phases:
+        for network in phase.updates:
+            adam = engine.recipe.optimizers[network]
+            for key, weight in engine.state.trained[network].items():
+                if engine.tuning.compile and is_orthogonalised(weight, adam.orthogonalise):
+                    key, weight = f"{network}.{key}", weight.detach()
+                    gradient, found = engine.gradients[phase.name][key], engine.orthogonalised[phase.name][key]
+                    (exact,) = orthogonalised([gradient.cpu()], [weight.cpu()], adam.orthogonal_decay, "fp32")
+                    (eager,) = orthogonalised([gradient], [weight], adam.orthogonal_decay, engine.tuning.precision)
+                    allowed = LEAST_ALLOWED + TIMES_EAGER_ERROR * relative_error(eager, exact)
+                    errors.append((key, relative_error(found, exact), allowed))
+    return (
+        worst(name, errors, "engine.compile=false") if errors else Finding(name, remark="not compiled, or not in use")
+    )
+
+
+def _replay(engine: TappedEngine) -> Finding:
     """Enough steps in a row to replay every graph, and the first one twice."""
     name = "replay against no replay"
     if not engine.tuning.cuda_graph:
@@ -145,7 +121,7 @@ def check_step(config: Config, device: torch.device, ranks: int, note: Callable[
         settings["loss.experts"] = config.model.heads  # Rounding could choose another expert, and so another gradient.
 
     def gradients(changes: dict[str, Any]) -> Gradients:
-        with _engine(build_config(settings | changes), device) as engine:
+        with tapped_engine(build_config(settings | changes), device) as engine:
             return _gradients(engine)
 
     note("taking the plain step's gradients")
@@ -154,8 +130,8 @@ def check_step(config: Config, device: torch.device, ranks: int, note: Callable[
     tuning = decide_tuning(config, device)
     eager = exact if device.type == "cpu" and tuning.precision == "fp32" else gradients(PLAIN)
     note("compiling and checking the tuned step" if tuning.compile else "checking the tuned step")
-    with _engine(build_config(settings), device) as engine:
-        tuned, replay = _gradients(engine), _replay(engine)
+    with tapped_engine(build_config(settings), device) as engine:
+        tuned, orthogonalising, replay = _gradients(engine), _orthogonalising(engine), _replay(engine)
     del engine
 
     findings = {phase: _compare(phase, tuned, eager, exact) for phase in exact}
@@ -169,4 +145,5 @@ def check_step(config: Config, device: torch.device, ranks: int, note: Callable[
                     findings[phase] = dataclasses.replace(findings[phase], remedy=remedy)
     all_off = " ".join(f"{key}={toml_value(PLAIN[key])}" for key in _fast_paths_in_use(tuning)).replace('"', "")
     yield from (dataclasses.replace(finding, remedy=finding.remedy or all_off) for finding in findings.values())
+    yield orthogonalising
     yield replay
