@@ -20,10 +20,11 @@ from fastmcl.files import explaining
 DEFAULTS = Config().flat()
 PATH_KEYS = ("data.path", "data.target", "data.cache", "train.init_from")
 COLUMN_KEYS = ("data.key", "data.label_key", "data.caption_key")
-SET_SIZE_KEYS = ("optimizer.orthogonalise", "optimizer.lr", "optimizer.beta1")
-"""As "auto", these depend on how many samples the set has."""
 LARGE_SET = 10_000
-DERIVABLE_KEYS = ("train.batch", "train.latent_batch", "penalty.r1", "train.ema", "loss.tau", *SET_SIZE_KEYS)
+DERIVABLE_KEYS = (
+    "train.batch", "train.latent_batch", "penalty.r1", "train.ema", "loss.tau",
+    "optimizer.orthogonalise", "optimizer.lr", "optimizer.beta1",
+)  # fmt: skip
 DERIVED_FROM = ("data.size", "data.channels", "model.width", "train.batch", "optimizer.orthogonalise", "loss.kind")
 OPTIONS = "model.options."
 EARLIER_DEFAULTS = {"loss.beta_load": 0.0, "model.class_code": "learned", "model.first_bias": False}
@@ -162,7 +163,9 @@ def build_config(settings: Mapping[str, Any], ranks: int = 1, set_size: int = LA
 
 
 def awaiting_set_size(settings: Mapping[str, Any]) -> tuple[str, ...]:
-    return tuple(key for key in SET_SIZE_KEYS if settings.get(key) == "auto")
+    """Those that a small set would change."""
+    small, large = (build_config(settings, set_size=size).flat() for size in (1, LARGE_SET))
+    return tuple(key for key in large if small[key] != large[key])
 
 
 def fitted_to_set(config: Config, awaiting: Iterable[str], set_size: int) -> Config:
@@ -203,9 +206,9 @@ def toml_value(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def to_toml(config: Config) -> str:
+def to_toml(config: Config, left_auto: Iterable[str] = ()) -> str:
     tables: dict[str, list[str]] = {}
-    for name, value in config.flat().items():
+    for name, value in (config.flat() | dict.fromkeys(left_auto, "auto")).items():
         table, _, key = name.rpartition(".")
         tables.setdefault(table, []).append(f"{key} = {toml_value(value)}\n")
     return "\n".join(f"[{table}]\n{''.join(lines)}" for table, lines in tables.items())

@@ -16,7 +16,7 @@ from fastmcl.bench.plain_loss import PlainHead
 from fastmcl.bench.step import column_config
 from fastmcl.bench.timing import timed
 from fastmcl.config import Config
-from fastmcl.config_files import DEFAULTS, PATH_KEYS, build_config, fitted_to_set
+from fastmcl.config_files import DEFAULTS, PATH_KEYS, build_config
 from fastmcl.data.load import Samples
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.tuning import Tuning
@@ -124,8 +124,7 @@ def summarise_row(runs: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def bench_quality(
-    config: Config,
-    awaiting_set_size: Iterable[str],
+    settings: dict[str, Any],
     device: torch.device,
     target: float,
     rows: list[str],
@@ -133,12 +132,13 @@ def bench_quality(
     note: Callable[[str], None],
 ) -> Iterator[dict[str, Any]]:
     """Yields the results so far after each run. The seeds count up from `train.seed`."""
+    config = build_config(settings)
     if task_for(config).condition is not None:
         raise UserError("bench quality needs an unconditional run")
     for row in rows:
         check_batches(row_config(config, row, 0), 1)
     samples = load_samples(config)
-    config = fitted_to_set(config, awaiting_set_size, len(samples.array))
+    config = build_config(settings, set_size=len(samples.array))
     race = Race(config, samples, device, target)
     results = {
         "machine": describe_machine(device),

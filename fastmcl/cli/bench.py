@@ -28,22 +28,29 @@ ROW_HELP = "Only these of: eager fp32, eager bf16, reduce-overhead, one graph, f
 SMALL_ON_A_CPU = {"data.size": 32, "model.width": 16}
 
 
-def _config(
-    source: str | None, device: str, assignments: list[str] | None, batch: int | None, **flags: int | Path | None
-) -> tuple["Config", "torch.device"]:
-    from fastmcl.config_files import load_config, parse_assignments
+def _settings(
+    source: str | None, device: str, assignments: list[str] | None, **flags: int | Path | None
+) -> tuple[dict[str, Any], "torch.device"]:
+    from fastmcl.config_files import parse_assignments, read_settings
     from fastmcl.devices import choose_device
 
     chosen = choose_device(device)
     keys = {"size": "data.size", "width": "model.width", "heads": "model.heads", "data": "data.path"}
     overrides: dict[str, Any] = dict(SMALL_ON_A_CPU) if source is None and chosen.type == "cpu" else {}
     overrides |= parse_assignments(assignments or []) | {keys[k]: v for k, v in flags.items() if v is not None}
-    overrides["engine.device"] = device
-    source = source or "benchmark"
-    config = load_config(source, overrides)
+    return read_settings(source or "benchmark") | overrides | {"engine.device": device}, chosen
+
+
+def _config(
+    source: str | None, device: str, assignments: list[str] | None, batch: int | None, **flags: int | Path | None
+) -> tuple["Config", "torch.device"]:
+    from fastmcl.config_files import build_config
+
+    settings, chosen = _settings(source, device, assignments, **flags)
+    config = build_config(settings)
     if batch is not None:
         latent_batch = max(1, batch * config.train.latent_batch // config.train.batch)
-        config = load_config(source, overrides | {"train.batch": batch, "train.latent_batch": latent_batch})
+        config = build_config(settings | {"train.batch": batch, "train.latent_batch": latent_batch})
     return config, chosen
 
 
@@ -83,14 +90,13 @@ def quality(
     """
     from fastmcl.bench.quality import ROWS, bench_quality
     from fastmcl.cli import bench_tables, terminal
-    from fastmcl.config_files import awaiting_set_size, parse_assignments, read_settings
+    from fastmcl.config_files import build_config
     from fastmcl.runs.outputs import check_output
 
-    config, chosen = _config(source, device, assignments, None, width=width, data=data)
-    check_output(json_file, config.data.path or None)
+    settings, chosen = _settings(source, device, assignments, width=width, data=data)
+    check_output(json_file, build_config(settings).data.path or None)
     rows = _chosen("--row", row, ROWS, ROWS)
-    awaiting = awaiting_set_size(read_settings(source) | parse_assignments(assignments or []))
-    so_far = bench_quality(config, awaiting, chosen, distance, rows, seeds, terminal.say)
+    so_far = bench_quality(settings, chosen, distance, rows, seeds, terminal.say)
     bench_tables.print_quality(_final(so_far, json_file))
 
 

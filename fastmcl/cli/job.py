@@ -51,5 +51,7 @@ def print_plan(request: Request, ranks: int) -> None:
     if plan.source is not None and shapes_need_data(config):
         check_generator_fits(config, shapes_of(config, load_samples(config)), plan.source)
     comments = [f"# {line}" for line in describe_engine(config, tuning, ranks)]
-    for line in [*comments, "", *to_toml(config).splitlines()]:
+    if plan.awaiting_set_size:
+        comments.append('# What is "auto" under [optimizer] is decided when the set has been counted.')
+    for line in [*comments, "", *to_toml(config, plan.awaiting_set_size).splitlines()]:
         terminal.out.print(terminal.printable(line), soft_wrap=True)  # Unwrapped, so that it stays TOML.

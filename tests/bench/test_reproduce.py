@@ -10,7 +10,7 @@ import pytest
 from fastmcl.bench.reproduce.experiments import PAPERS, read_experiments
 from fastmcl.bench.reproduce.plan import Choices
 from fastmcl.bench.reproduce.run import Reproduction
-from fastmcl.config_files import presets
+from fastmcl.config_files import load_config, presets
 from fastmcl.engine.engine import Engine
 from fastmcl.evaluation.run import Run
 from helpers.commands import TINY, blobs, last_checkpoint, settings
@@ -101,6 +101,17 @@ def test_it_stops_continues_and_reports_each_figure_beside_the_papers(fastmcl, m
     monkeypatch.setattr(Run, "evaluate", None)
     fastmcl("reproduce", "mine.toml", "quick", "--seeds", 1, "--seed", 1, "--variant", "many")
     assert results("mine-quick-reduced")["rows"][1]["runs"] == three["runs"][1:] and len(taken) == 24
+
+
+def test_a_small_set_gets_the_settings_that_train_would_derive(fastmcl):
+    variants = 'variants.quick = { preset = "cifar10", sweep.optimizer.orthogonalise = ["all", "auto"] }'
+    Path("mine.toml").write_text(f'[few]\nscores = ["distance"]\nreduced = {{ seeds = 1 }}\n{variants}')
+    np.save("few.npy", blobs(20)[0])
+    fastmcl("reproduce", "mine.toml", "few", *settings(TINY | BRIEF), "--data", "few.npy")
+    rows = results("mine-few-reduced")["rows"]
+    saved = [load_config(Path("runs/reproduce/runs", row["runs"][0]["run"], "config.toml")) for row in rows]
+    assert [config.optimizer.orthogonalise for config in saved] == ["all", "none"]
+    assert rows[1]["settings"]["optimizer.orthogonalise"] == "none"
 
 
 def test_other_data_under_the_same_name_is_refused(fastmcl):

@@ -147,3 +147,12 @@ def test_a_small_set_is_orthogonalised_only_on_request_and_resumes_so(fastmcl, d
     assert saved == load_config("cifar10", TINY | {"optimizer.orthogonalise": layers}).optimizer
     assert "resuming from step 1" in fastmcl(*command, "--steps", 2).out
     assert load_config("run/config.toml").optimizer == saved
+
+
+@pytest.mark.parametrize("preset", ["cifar10", "fashion-mnist"])
+def test_a_saved_dry_run_derives_what_its_preset_would_for_any_set(fastmcl, preset):
+    Path("saved.toml").write_text(fastmcl("train", preset, "--dry-run").out)
+    for size in (50, 50_000):
+        assert build_config(read_settings("saved.toml"), set_size=size) == build_config(
+            read_settings(preset), set_size=size
+        )

@@ -1,18 +1,27 @@
-"""From an experiment and the user's choices to the rows of its table and their runs. Nothing here writes."""
+"""From an experiment and the user's choices to the rows of its table and their runs."""
 
 import hashlib
 import json
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from fastmcl.bench.reproduce.experiments import Experiment, Experiments, Setup, Variant
 from fastmcl.config import Config, flatten
-from fastmcl.config_files import DEFAULTS, EARLIER_DEFAULTS, load_config, toml_value
+from fastmcl.config_files import (
+    DEFAULTS,
+    EARLIER_DEFAULTS,
+    awaiting_set_size,
+    build_config,
+    load_config,
+    read_settings,
+    toml_value,
+)
 from fastmcl.errors import UserError
+from fastmcl.tasks.samples import load_samples
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import check_batches
 
@@ -151,6 +160,18 @@ def _check_settings(row: Row, checkpoint: str) -> None:
             raise UserError("the best checkpoint needs eval.every")
     except UserError as error:
         raise UserError(f"{row.variant!r} on {row.set}: {error}") from error
+
+
+def with_set_counted(row: Row) -> Row:
+    """States what "auto" comes to for a small set, so that the run's name and the results show it."""
+    stated = read_settings(row.preset) | row.settings if row.seeds else {}
+    if not (awaiting := awaiting_set_size(stated)):
+        return row
+    usual = build_config(stated)
+    fitted = build_config(stated, set_size=len(load_samples(usual).array))
+    return (
+        row if fitted == usual else replace(row, settings=row.settings | {key: fitted.flat()[key] for key in awaiting})
+    )
 
 
 def check_data(rows: list[Row]) -> None:
