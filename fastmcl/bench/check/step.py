@@ -75,10 +75,10 @@ def _orthogonalising(engine: TappedEngine) -> Finding:
             adam = engine.recipe.optimizers[network]
             for key, weight in engine.state.trained[network].items():
                 if engine.tuning.compile and is_orthogonalised(weight, adam.orthogonalise):
-                    key, weight = f"{network}.{key}", weight.detach()
+                    key = f"{network}.{key}"
                     gradient, found = engine.gradients[phase.name][key], engine.orthogonalised[phase.name][key]
-                    (exact,) = orthogonalised([gradient.cpu()], [weight.cpu()], adam.orthogonal_decay, "fp32")
-                    (eager,) = orthogonalised([gradient], [weight], adam.orthogonal_decay, engine.tuning.precision)
+                    (exact,) = orthogonalised([gradient.cpu()], [weight.data.cpu()], adam.orthogonal_decay, "fp32")
+                    (eager,) = orthogonalised([gradient], [weight.data], adam.orthogonal_decay, engine.tuning.precision)
                     allowed = LEAST_ALLOWED + TIMES_EAGER_ERROR * relative_error(eager, exact)
                     errors.append((key, relative_error(found, exact), allowed))
     return (
