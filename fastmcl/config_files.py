@@ -22,10 +22,13 @@ PATH_KEYS = ("data.path", "data.target", "data.cache", "train.init_from")
 COLUMN_KEYS = ("data.key", "data.label_key", "data.caption_key")
 LARGE_SET = 10_000
 DERIVABLE_KEYS = (
-    "train.batch", "train.latent_batch", "penalty.r1", "train.ema", "loss.tau",
+    "train.batch", "train.latent_batch", "penalty.r1", "train.ema", "loss.tau", "loss.experts",
     "optimizer.orthogonalise", "optimizer.lr", "optimizer.beta1",
 )  # fmt: skip
-DERIVED_FROM = ("data.size", "data.channels", "model.width", "train.batch", "optimizer.orthogonalise", "loss.kind")
+DERIVED_FROM = (
+    "data.size", "data.channels", "model.width", "model.heads", "loss.kind", "optimizer.orthogonalise",
+    "train.batch", "train.recipe", "train.assign_by_label",
+)  # fmt: skip
 OPTIONS = "model.options."
 EARLIER_DEFAULTS = {"loss.beta_load": 0.0, "model.class_code": "learned", "model.first_bias": False}
 """A run states every setting. One that lacks these began before they existed, and trains as if it had these values."""
@@ -149,11 +152,13 @@ def build_config(settings: Mapping[str, Any], ranks: int = 1, set_size: int = LA
     if settings.get("optimizer.orthogonalise") == "auto":  # The quicker discriminator would learn a small set by heart.
         layers = "none" if set_size < LARGE_SET else "hidden" if given.data.channels == 1 else "all"
     narrow_lr = 3e-3 if layers == "none" else 5e-3
+    heads_compete = given.train.recipe != "gman" and not given.train.assign_by_label
     derived = {
         "optimizer.orthogonalise": layers,
         "optimizer.beta1": 0.0 if layers == "all" else 0.5,
         "optimizer.lr": float(f"{narrow_lr / math.sqrt(widening):.3g}"),
         "loss.tau": {"bce": 1.0, "hinge": 0.3, "lsgan": 0.1}[given.loss.kind],  # By how far each spreads its logits.
+        "loss.experts": min(max(given.model.heads // 3, 1), 3) if heads_compete else 1,
         "train.batch": batch,
         "train.latent_batch": batch,
         "penalty.r1": float(f"{0.0002 * pixels / batch:.4g}"),

@@ -135,7 +135,8 @@ class PlainLoop:
                 self._optimizers[name].zero_grad()
             scaler.update()
         # As in the engine the window starts short, except in a graph, which would keep the first weight for ever.
-        early_weight = 0 if self._style.one_graph else 9 / (self.steps_done + 10)
+        ramp = self.recipe.average_ramp
+        early_weight = 0 if self._style.one_graph else ramp / (self.steps_done + 1 + ramp)
         for average, live, weight in self._averaged:
             torch._foreach_lerp_(average, live, max(weight, early_weight))
         self._step += 1

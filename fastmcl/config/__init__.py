@@ -29,6 +29,8 @@ class ModelSettings(Section):
     """Normalise every discriminator layer, the heads included. In DCGAN it takes the place of BatchNorm."""
     first_bias: bool = True
     """Give the first convolution of DCGAN's discriminator a bias. Without one it is blind to a batch's contrast."""
+    last_bias: bool = False
+    """Give the last convolution of DCGAN's generator a bias, with which it draws an even background sooner."""
     conditional: bool = False
     """Give the generator and the discriminator each sample's class."""
     class_code: Literal["fixed", "learned"] = "fixed"
@@ -45,7 +47,7 @@ class LossSettings(Section):
     kind: Kind = LossConfig.kind
     """The adversarial loss. [loss.md](loss.md#definition) defines it and the terms below."""
     experts: Count = LossConfig.experts
-    """k: how many heads each sample trains as its experts."""
+    """k: how many heads each sample trains as its experts. It can be [derived](training.md#quick-presets)."""
     alpha: Weight = LossConfig.alpha
     """Weight of the non-experts' soft labels."""
     tau: Positive = LossConfig.tau
@@ -149,7 +151,9 @@ class NetworkSettings(Section):
     """How one side's networks are optimised."""
 
     lr: Positive | Literal["auto"] = "auto"
-    """Adam's learning rate for this side; by default `optimizer.lr`."""
+    """Adam's learning rate for this side; by default `optimizer.lr` times `lr_ratio`."""
+    lr_ratio: Positive = 1.0
+    """For a side without a rate of its own, its multiple of `optimizer.lr`."""
     weight_decay: Weight = 0.0
     """An L2 term in Adam's gradient."""
     clip_norm: Weight = 0.0
@@ -186,6 +190,8 @@ class TrainSettings(Section):
     """Make each real sample's class its expert."""
     ema: Decay = 0.999
     """Decay of the generator's moving average; 0 switches it off."""
+    ema_ramp: Count = 9
+    """Until it reaches that of `train.ema`, the average's window is the steps so far divided by this."""
     init_from: str = ""
     """`--init-from`: a run, a checkpoint or [an NVIDIA snapshot](stylegan2.md#nvidias-snapshots) to start from."""
     log_every: Count = 100

@@ -34,11 +34,15 @@ class Diverged(FastmclError):
 
 
 def _close_step(
-    step: Tensor, finite_steps: Tensor, sums: Tensor, averages: list[tuple[float, list[Tensor], list[Tensor]]]
+    step: Tensor,
+    finite_steps: Tensor,
+    sums: Tensor,
+    averages: list[tuple[float, list[Tensor], list[Tensor]]],
+    ramp: int,
 ) -> None:
     for decay, average, live in averages:
         # The window starts short and grows, so that the average soon forgets the random first weights.
-        weight = (9 / (step + 10)).clamp(min=1 - decay)
+        weight = (ramp / (step + (1 + ramp))).clamp(min=1 - decay)
         change = torch._foreach_sub(live, average)
         torch._foreach_mul_(change, weight)
         torch._foreach_add_(average, change)
@@ -151,7 +155,9 @@ class Engine:
                 self.orthogonalise(phase)
                 self.state.update(phase, self._step, due[position:])
         with section("moving average"), torch.no_grad():
-            self._close_step(self._step, self._tally.finite_steps, self._tally.sums, self._averages)
+            self._close_step(
+                self._step, self._tally.finite_steps, self._tally.sums, self._averages, self.recipe.average_ramp
+            )
 
     def _shared_pass(self) -> Tensor | None:
         if self.recipe.shared is None or self._shared_forward is None:

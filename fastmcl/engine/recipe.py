@@ -88,6 +88,8 @@ class Recipe:
     averaged: dict[str, float] = field(default_factory=dict)
     """The networks that get a moving average, with its decay."""
     shared: SharedPass | None = None
+    average_ramp: int = 9
+    """Until it reaches its decay's, an average's window is the steps so far divided by this."""
 
     @property
     def cycle(self) -> int:

@@ -73,7 +73,8 @@ class TrainingState:
             if len(decays) > 1:
                 raise UserError(f"engine.triton_adam needs one decay for the averages of {' and '.join(alike)}")
             group = parameter_group(parameters, adam, self._tuning.device)
-            groups.append(group | {"networks": owners, "average_decay": decays.pop()})
+            average = {"average_decay": decays.pop(), "average_ramp": recipe.average_ramp}
+            groups.append(group | average | {"networks": owners})
         return groups
 
     def _optimizer(self, recipe: Recipe, names: tuple[str, ...]) -> torch.optim.Optimizer:

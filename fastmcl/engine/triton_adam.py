@@ -130,7 +130,7 @@ class TritonAdam(torch.optim.Optimizer):
     _step_supports_amp_scaling = True  # GradScaler then leaves `grad_scale` and `found_inf` to the step.
 
     def __init__(self, groups: list[dict[str, Any]], flat: FlatWeights) -> None:
-        super().__init__(groups, {"eps": 1e-8, "weight_decay": 0.0, "average_decay": 0.0})
+        super().__init__(groups, {"eps": 1e-8, "weight_decay": 0.0, "average_decay": 0.0, "average_ramp": 1.0})
         self._flat = flat
 
     def step(self, train_step: Tensor, averaged: Collection[str]) -> None:  # type: ignore[override]
@@ -151,6 +151,7 @@ class TritonAdam(torch.optim.Optimizer):
                     adam.Hyperparameters.of(lr, group["betas"], group["eps"], group["weight_decay"]),
                     train_step=train_step,
                     average_decay=group["average_decay"],
+                    average_ramp=group["average_ramp"],
                     lr_scale=lr_tensor,
                     grad_scale=getattr(self, "grad_scale", None),
                     found_inf=getattr(self, "found_inf", None),

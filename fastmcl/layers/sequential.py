@@ -20,7 +20,7 @@ def _negative_slope(layer: nn.Module | None) -> float | None:
 def _touches_the_image(layer: nn.Module) -> bool:
     if isinstance(layer, nn.Conv2d):
         return layer.stride == (2, 2) and layer.in_channels < PADDED_CHANNELS
-    return isinstance(layer, nn.ConvTranspose2d) and layer.out_channels < PADDED_CHANNELS and layer.bias is None
+    return isinstance(layer, nn.ConvTranspose2d) and layer.out_channels < PADDED_CHANNELS
 
 
 def _with_zero_channels(x: Tensor) -> Tensor:
@@ -32,7 +32,8 @@ def padded_convolution(x: Tensor, layer: Any) -> Tensor:
     weight = _with_zero_channels(layer.weight)
     if isinstance(layer, nn.Conv2d):
         return conv2d(_with_zero_channels(x), weight, layer.bias, layer.stride, layer.padding)
-    return conv_transpose2d(x, weight, None, layer.stride, layer.padding)[:, : layer.out_channels]
+    y = conv_transpose2d(x, weight, None, layer.stride, layer.padding)[:, : layer.out_channels]
+    return y if layer.bias is None else y + layer.bias.to(y.dtype)[:, None, None]
 
 
 class FusedSequential(nn.Sequential):

@@ -37,7 +37,14 @@ def _class_codes(classes: int, learned: bool) -> nn.Embedding:
 
 class Generator(nn.Module):
     def __init__(
-        self, latent: int, size: Size, channels: int, width: int, classes: int = 0, learned_code: bool = False
+        self,
+        latent: int,
+        size: Size,
+        channels: int,
+        width: int,
+        classes: int = 0,
+        learned_code: bool = False,
+        last_bias: bool = False,
     ) -> None:
         super().__init__()
         self.latent = latent
@@ -48,8 +55,9 @@ class Generator(nn.Module):
         base_features = stages[0] * self.rows * self.columns
         self.project = nn.Linear(latent + (CLASS_CODE if classes else 0), base_features, bias=False)
         layers: list[nn.Module] = []
-        for inputs, outputs in pairwise([*stages, channels]):
-            layers += [nn.BatchNorm2d(inputs), nn.ReLU(), nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)]
+        for stage, (inputs, outputs) in enumerate(pairwise([*stages, channels]), start=1):
+            bias = last_bias and stage == len(stages)
+            layers += [nn.BatchNorm2d(inputs), nn.ReLU(), nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=bias)]
         self.layers = FusedSequential(*layers)
         self.activation = nn.Tanh()
         self.apply(_initialise)
@@ -111,5 +119,7 @@ def _discriminator(spec: ModelSpec) -> nn.Module:
 def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
     model, (channels, height, width) = spec.config.model, spec.shape
     learned_code = model.class_code == "learned"
-    generator = Generator(spec.latent, (height, width), channels, model.width, spec.classes, learned_code)
+    generator = Generator(
+        spec.latent, (height, width), channels, model.width, spec.classes, learned_code, model.last_bias
+    )
     return generator, _discriminator(spec)

@@ -53,7 +53,9 @@ class Adversarial:
                 updates_per_step = sum(1 / other.period for other in phases if name in other.updates)
                 optimizers[name] = adam_for(config, settings, updates_per_step)
         averaged = {"generator": config.train.ema} if config.train.ema else {}
-        return Recipe(self.networks, optimizers, phases, self.context.batches, averaged)
+        return Recipe(
+            self.networks, optimizers, phases, self.context.batches, averaged, average_ramp=config.train.ema_ramp
+        )
 
     def draw_noise(self, step: Tensor) -> list[Tensor]:
         count = self.context.config.train.latent_batch // self.ranks

@@ -162,6 +162,8 @@ def _with_source(plan: Plan, request: Request, stated: dict[str, Any], ranks: in
         shape = {key: value for key, value in source.config.flat().items() if key in SHAPE_KEYS}
         shape["model.conditional"] |= config.model.conditional  # A preset with classes keeps them.
         config = build_config(stated | shape | _users_settings(request), ranks)
+    if source.config.model.last_bias and "model.last_bias" not in _users_settings(request):
+        config = build_config(config.flat() | {"model.last_bias": True})  # Its generator would not fit without it.
     return replace(plan, config=config, source=source)
 
 

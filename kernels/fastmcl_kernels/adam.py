@@ -78,6 +78,7 @@ def adam_kernel(
     grad_scale: tl.tensor,
     found_inf: tl.tensor,
     train_step: tl.tensor,
+    average_ramp: tl.tensor,
     least_average_weight: tl.tensor,
     FIRST_PROGRAMS: tl.constexpr,
     FIRST_BLOCKS: tl.constexpr,
@@ -95,7 +96,8 @@ def adam_kernel(
         lr_scale: multiplies the learning rate, for a schedule. Like the next two it is a scalar in memory, or None.
         grad_scale: divides the gradients, for loss scaling and clipping.
         found_inf: if it is not zero, only the average moves.
-        train_step, least_average_weight: the new weights' share of the average is 9 / (train_step + 10), or this.
+        train_step, average_ramp: the new weights' share of the average is ramp / (train_step + 1 + ramp),
+        least_average_weight: or this if it is more.
         FIRST_PROGRAMS: each tensor's first program, and then the size of the grid.
         TRAINED: whether each tensor has a gradient. One that has none is left to the average.
         FIRST_BLOCKS, SIZES, AVERAGED, COPIED: each tensor's `Slot`.
@@ -139,7 +141,8 @@ def adam_kernel(
         tl.store(steps + block, step)
     if averages is not None:  # noqa: SIM102
         if averaged:
-            share = tl.maximum(9.0 / (tl.load(train_step) + 10).to(tl.float32), least_average_weight)
+            early_share = average_ramp / ((tl.load(train_step) + 1).to(tl.float32) + average_ramp)
+            share = tl.maximum(early_share, least_average_weight)
             average = tl.load(averages + cells)
             tl.store(averages + cells, average + share * (weight - average))
 
@@ -151,7 +154,8 @@ def launch_adam(
     adam: Hyperparameters,
     *,
     train_step: Tensor,
-    average_decay: float = 0.0,
+    average_decay: float,
+    average_ramp: float,
     lr_scale: Tensor | None = None,
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
@@ -165,7 +169,7 @@ def launch_adam(
     # Triton 3.6 cannot compile a tuple that holds None, so a tensor that is never read stands in.
     pointers = tuple(state.steps if gradient is None else gradient for gradient in gradients)
     adam_kernel[(first_programs[-1],)](
-        pointers, *state, adam, lr_scale, grad_scale, found_inf, train_step, 1.0 - average_decay,
+        pointers, *state, adam, lr_scale, grad_scale, found_inf, train_step, float(average_ramp), 1.0 - average_decay,
         FIRST_PROGRAMS=tuple(first_programs), FIRST_BLOCKS=first_blocks, SIZES=sizes, AVERAGED=averaged, COPIED=copied,
         TRAINED=trained, BLOCK=BLOCK, num_warps=8,
     )  # fmt: skip

@@ -119,6 +119,21 @@ def test_the_quick_temperature_suits_the_kind_of_loss(kind, tau):
     assert load_config("cifar10", {"loss.kind": kind}).loss.tau == tau
 
 
+@pytest.mark.parametrize(
+    ("changes", "experts"),
+    [
+        ({}, 3),
+        ({"model.heads": 1}, 1),
+        ({"model.heads": 6}, 2),
+        ({"model.heads": 64}, 3),
+        ({"train.recipe": "gman"}, 1),
+        ({"train.assign_by_label": True}, 1),
+    ],
+)
+def test_the_derived_experts_suit_the_heads(changes, experts):
+    assert load_config("fashion-mnist", changes).loss.experts == experts
+
+
 @pytest.mark.parametrize(("ranks", "batch"), [(1, 32), (2, 64), (8, 64), (64, 64)])
 def test_the_quick_batch_divides_among_the_ranks(ranks, batch):
     train = build_config(read_settings("celeba"), ranks).train

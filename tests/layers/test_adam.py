@@ -26,7 +26,7 @@ def test_against_float64(betas, weight_decay, dtype, device):
     live = network().to(device)
     average, exact, exact_average = copy.deepcopy(live), copy.deepcopy(live).double(), copy.deepcopy(live).double()
     settings = {"lr": 0.01, "betas": betas, "weight_decay": weight_decay}
-    flat, optimizer = triton_adam(live, average, dtype, average_decay=0.3, **settings)
+    flat, optimizer = triton_adam(live, average, dtype, average_decay=0.3, average_ramp=9, **settings)
     flat.keep_gradients_narrow()
     reference = torch.optim.Adam(exact.parameters(), **settings)
     for step in range(6):

@@ -92,10 +92,11 @@ def test_opcheck(device):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-def test_the_fast_paths_of_a_sequence_change_nothing(channels, device):
+@pytest.mark.parametrize("last_bias", [False, True])
+def test_the_fast_paths_of_a_sequence_change_nothing(channels, last_bias, device):
     plain = nn.Sequential(
         *(nn.Conv2d(channels, 6, 4, 2, 1), nn.BatchNorm2d(6), nn.LeakyReLU(0.2), nn.BatchNorm2d(6)),
-        *(nn.BatchNorm2d(6), nn.ReLU(), nn.ConvTranspose2d(6, channels, 4, 2, 1, bias=False)),
+        *(nn.BatchNorm2d(6), nn.ReLU(), nn.ConvTranspose2d(6, channels, 4, 2, 1, bias=last_bias)),
     ).to(device)
     fused, x = FusedSequential(*copy.deepcopy(plain)), torch.randn(5, channels, 8, 8, device=device)
     fused.triton_norm = fused.pad_channels = True

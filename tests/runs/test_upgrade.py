@@ -9,7 +9,7 @@ import safetensors.torch
 
 from fastmcl.runs import checkpoint as checkpoint_module
 from fastmcl.runs.checkpoint import Checkpoint
-from helpers.commands import last_checkpoint, settings
+from helpers.commands import TINY, last_checkpoint, settings
 from helpers.engines import assert_same_tensors
 
 OLD_PRESET = {"loss.beta_load": 0.0, "model.class_code": "learned", "penalty.mode_seeking": 0.2}
@@ -63,3 +63,16 @@ def test_its_discriminator_starts_a_new_run_that_has_a_first_bias(fastmcl, tiny)
     old, new = (Checkpoint.load(last_checkpoint(Path(run))).weights("network.discriminator.") for run in ("old", "new"))
     assert new.keys() - old.keys() == {"layers.0.bias"} and new["layers.0.bias"].abs().max() < 1e-12
     assert new["layers.0.weight"].equal(old["layers.0.weight"])
+
+
+@pytest.mark.parametrize("source_has_it", [False, True])
+def test_generators_with_and_without_a_last_bias_start_each_others_runs(fastmcl, data_for, source_has_it):
+    first, second = ("fashion-mnist", "mnist") if source_has_it else ("mnist", "fashion-mnist")
+    options = [*data_for("mnist"), *settings(TINY)]
+    fastmcl("train", first, *options, "--out", "old", "--steps", 2)
+    command = ["train", second, *options, "--resume", "new", "--init-from", "old", "--set", "optimizer.lr=1e-20"]
+    for steps in (1, 2):
+        fastmcl(*command, "--steps", steps)
+    old, new = (Checkpoint.load(last_checkpoint(Path(run))).weights("network.generator.") for run in ("old", "new"))
+    assert ("layers.5.bias" in old) == source_has_it
+    assert new["layers.5.bias"].item() == pytest.approx(old["layers.5.bias"].item() if source_has_it else 0, abs=1e-12)

@@ -168,13 +168,16 @@ def test_preparing_leaves_the_state_as_it_was():
         assert_same_tensors(engine.state.snapshot(), before)
 
 
-def test_the_average_follows_its_formula():
-    with tiny_engine({"train.ema": 0.3}) as engine:
+@pytest.mark.parametrize(("own", "ramp"), [({}, 9), ({"train.ema_ramp": 4}, 4)])
+@pytest.mark.parametrize("kernel", [False, True])
+def test_the_average_follows_its_formula(own, ramp, kernel, device):
+    overrides = PLAIN | own | {"train.ema": 0.3, "engine.triton_adam": kernel}
+    with tiny_engine(overrides, device=device) as engine:
         expected = engine.state.snapshot()["network.generator.project.weight"]
         for step in range(6):
             engine.step()
             state = engine.state.snapshot()
-            expected = expected.lerp(state["network.generator.project.weight"], max(0.7, 9 / (step + 10)))
+            expected = expected.lerp(state["network.generator.project.weight"], max(0.7, ramp / (step + 1 + ramp)))
             torch.testing.assert_close(state["average.generator.project.weight"], expected, rtol=0, atol=1e-7)
 
 

@@ -35,8 +35,8 @@ class Side:
     multiples: tuple = (1,) * STEPS
 
 
-OWN_RATE = Side({"lr": 0.003})
-DECAY = Side({"weight_decay": 0.3})
+OWN_RATE = Side({"lr": 0.003, "lr_ratio": 2.0})
+DECAY = Side({"weight_decay": 0.3, "lr_ratio": 0.5})
 CLIPPED = Side({"clip_norm": 0.002})
 UNDER_ITS_CLIP = Side({"clip_norm": 100.0})
 LINEAR = Side({"lr_schedule": "linear", "lr_final": 0.2}, (1, 0.8, 0.6, 0.4, 0.2, 0.2))
@@ -105,7 +105,7 @@ class Follower:
         shrink = min(1, side.settings.get("clip_norm", torch.inf) / (norm + 1e-6))
         for key, gradient in gradients.items():
             ratio = self.lazy_ratio(key)
-            lr = side.settings.get("lr", LR) * side.multiples[step] * ratio
+            lr = side.settings.get("lr", LR * side.settings.get("lr_ratio", 1)) * side.multiples[step] * ratio
             beta1, beta2 = (beta**ratio for beta in BETAS)
             gradient = shrink * gradient + side.settings.get("weight_decay", 0) * self.weights[key]
             self.count[key] += 1
