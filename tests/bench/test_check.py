@@ -123,7 +123,7 @@ def test_a_replay_that_reuses_its_noise_is_caught(check, monkeypatch, stale):
     adam = torch.optim.Adam
     monkeypatch.setattr(engine, "Capturer", Capturer)
     monkeypatch.setattr(torch.optim, "Adam", lambda groups, fused, capturable: adam(groups, fused=fused))
-    monkeypatch.setattr("fastmcl.bench.check.step.decide_tuning", with_graph)
+    monkeypatch.setattr("fastmcl.bench.check.tapped.decide_tuning", with_graph)
     _, found = check("benchmark", TINY, status=int(stale))
     assert found["replay against no replay"]["error"] is not None
     assert failures(found).get("replay against no replay") == ("engine.cuda_graph=false" if stale else None)

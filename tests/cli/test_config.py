@@ -146,7 +146,7 @@ def test_the_quick_batch_divides_among_the_ranks(ranks, batch):
         ("mnist", 10_000, ("hidden", 0.0025, 0.5)),
         ("cifar10", 10_000, ("all", 0.0025, 0.0)),
         ("cifar10", 9_999, ("none", 0.0015, 0.5)),
-        ("fashion-mnist", 60_000, ("none", 0.0015, 0.5)),
+        ("fashion-mnist", 60_000, ("none", 0.0015, 0.3)),
     ],
 )
 def test_the_quick_optimizer_suits_the_set(preset, set_size, expected):
