@@ -140,8 +140,8 @@ def launch_optimizer(sizes: list[int], dtype: torch.dtype) -> None:
     gradients = [None, empty((sizes[1],), dtype), *(empty((size,)) for size in sizes[2:])]
     scaling = {"grad_scale": scalar, "found_inf": scalar, "lr_scale": scalar} if dtype == torch.float16 else {}
     settings = adam.Hyperparameters.of(2e-4, (0.5, 0.999), 1e-8, 0.0)
-    average = {"average_decay": 0.999, "average_ramp": 9}
-    adam.launch_adam(state, slots, gradients, settings, train_step=empty((), torch.int64), **average, **scaling)
+    step = empty((), torch.int64)
+    adam.launch_adam(state, slots, gradients, settings, train_step=step, average_decay=0.999, average_ramp=9, **scaling)
 
 
 LAUNCHES: dict[str, Callable[[torch.dtype], None]] = {
