@@ -25,8 +25,11 @@ class ModelSettings(Section):
     """The MLP's hidden layers, StyleGAN2's mapping layers, or the residual blocks of DRIT and StackGAN++."""
     latent: Count = 100
     """Size of the generator's noise."""
-    spectral_norm: bool = False
-    """Normalise every discriminator layer, the heads included. In DCGAN it takes the place of BatchNorm."""
+    spectral_norm: bool | Literal["body"] = False
+    """Normalise every discriminator layer: with the heads (`true`), or without (`"body"`). In DCGAN it takes the place
+    of BatchNorm."""
+    batch_norm: bool = True
+    """Use BatchNorm in DCGAN's discriminator. `penalty.r1` works better without it."""
     first_bias: bool = True
     """Give the first convolution of DCGAN's discriminator a bias. Without one it is blind to a batch's contrast."""
     last_bias: bool = False

@@ -104,9 +104,8 @@ class Discriminator(nn.Module):
 
 def _discriminator(spec: ModelSpec) -> nn.Module:
     model, (channels, height, width) = spec.config.model, spec.shape
-    return Discriminator(
-        (height, width), channels, model.width, not model.spectral_norm, spec.classes, model.first_bias
-    )
+    batch_norm = model.batch_norm and not model.spectral_norm
+    return Discriminator((height, width), channels, model.width, batch_norm, spec.classes, model.first_bias)
 
 
 @register_model(

@@ -62,8 +62,8 @@ def head_for(task: Task, body: nn.Module, spec: ModelSpec, heads: int, new_head:
     head = new_head(count, heads)
     if family.prepare_head is not None:
         family.prepare_head(head)
-    if task.config.model.spectral_norm:
-        for layer in [*body.modules(), head]:
+    if normalised := task.config.model.spectral_norm:
+        for layer in body.modules() if normalised == "body" else [*body.modules(), head]:
             if isinstance(layer, nn.Conv2d | nn.Linear | MCLHead) and not _is_spectrally_normalised(layer):
                 spectral_norm(layer)
     return head

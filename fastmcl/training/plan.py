@@ -162,8 +162,11 @@ def _with_source(plan: Plan, request: Request, stated: dict[str, Any], ranks: in
         shape = {key: value for key, value in source.config.flat().items() if key in SHAPE_KEYS}
         shape["model.conditional"] |= config.model.conditional  # A preset with classes keeps them.
         config = build_config(stated | shape | _users_settings(request), ranks)
-    if source.config.model.last_bias and "model.last_bias" not in _users_settings(request):
-        config = build_config(config.flat() | {"model.last_bias": True})  # Its generator would not fit without it.
+    if source.config.model.kind == config.model.kind == "dcgan":
+        # The quick presets differ in these, and the source's generator would not fit without its own.
+        theirs, own = source.config.model, _users_settings(request)
+        fitting = {"model.latent": theirs.latent, "model.last_bias": theirs.last_bias or config.model.last_bias}
+        config = build_config(config.flat() | {key: value for key, value in fitting.items() if key not in own})
     return replace(plan, config=config, source=source)
 
 

@@ -47,6 +47,14 @@ def test_a_sound_machine_passes(check, precision):
     ]
 
 
+@needs_interpreter
+@pytest.mark.parametrize("preset", ["fashion-mnist", "stacked-mnist"])
+def test_the_kernels_keep_the_gradients_of_a_discriminator_without_batch_norm(check, preset):
+    result, found = check(preset, TINY | EVERY_KERNEL | {"penalty.r1_every": 2})
+    assert "all checks passed" in result.out and found["discriminator gradients"]["error"] is not None
+    assert ("r1 gradients" in found) == (preset == "stacked-mnist")
+
+
 @pytest.mark.parametrize("preset", [*OTHER_MODELS, "ring"])
 def test_every_phase_of_every_family_is_checked(check, preset):
     overrides = {} if preset == "ring" else small_settings(preset) | EVERYTHING

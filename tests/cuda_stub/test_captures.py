@@ -61,6 +61,8 @@ def test_table_13_with_real_cubins(data_for):
         ("cifar10", {"optimizer.orthogonalise": "all"}, [234]),
         ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16", "train.batch": 64}, [272, 142]),
         ("cifar10-sngan", {"data.placement": "stream"}, [194]),
+        ("fashion-mnist", {}, [197]),
+        ("stacked-mnist", {"data.stack_channels": False}, [193, 124]),
         ("mnist-gman", {"model.heads": 2}, [216]),
         ("translation", {"data.size": 32, "model.depth": 1}, [1817]),
         ("text-to-image", {"data.size": 32, "model.depth": 1}, [497]),

@@ -76,3 +76,14 @@ def test_generators_with_and_without_a_last_bias_start_each_others_runs(fastmcl,
     old, new = (Checkpoint.load(last_checkpoint(Path(run))).weights("network.generator.") for run in ("old", "new"))
     assert ("layers.5.bias" in old) == source_has_it
     assert new["layers.5.bias"].item() == pytest.approx(old["layers.5.bias"].item() if source_has_it else 0, abs=1e-12)
+
+
+def test_a_dcgan_keeps_its_sources_latent_size_unless_the_user_states_one(fastmcl, data_for):
+    tiny = {key: value for key, value in TINY.items() if key != "model.latent"}
+    options = [*data_for("mnist"), *settings(tiny)]
+    fastmcl("train", "paper-mnist", *options, "--out", "old", "--steps", 1)
+    command = ["train", "mnist", *options, "--init-from", "old"]
+    for steps in (1, 2):
+        fastmcl(*command, "--resume", "new", "--steps", steps)
+    assert Checkpoint.load(last_checkpoint(Path("new"))).config.model.latent == 100
+    assert "the generator does not fit" in fastmcl(*command, "--out", "other", "--set", "model.latent=32", status=2).err

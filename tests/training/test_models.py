@@ -36,6 +36,23 @@ def test_spectral_norm_covers_every_layer_and_the_heads():
         assert torch.linalg.matrix_norm(layer.weight.flatten(1), 2).item() == pytest.approx(1, abs=0.05)
 
 
+def test_spectral_norm_of_the_body_leaves_the_heads_free():
+    networks = build_networks(task_for(load_config("fashion-mnist", {"model.width": 4})), Shapes((1, 32, 32)))
+    layers = [layer for layer in networks["discriminator"].layers if hasattr(layer, "weight")]
+    for _ in range(200):  # Each pass takes one power iteration.
+        networks["discriminator"](torch.zeros(1, 1, 32, 32))
+    norms = [torch.linalg.matrix_norm(layer.weight.flatten(1), 2).item() for layer in layers]
+    assert norms == pytest.approx([1, 1, 1], abs=0.05)
+    assert isinstance(networks["head"].weight, torch.nn.Parameter)
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_without_batch_norm_a_samples_features_do_not_depend_on_its_batch(batch_norm):
+    config = load_config("mnist", {"model.width": 4, "model.batch_norm": batch_norm})
+    body, images = build_networks(task_for(config), Shapes((1, 32, 32)))["discriminator"], torch.randn(6, 1, 32, 32)
+    assert torch.allclose(body(images)[:2], body(images[:2]), atol=1e-7) != batch_norm
+
+
 @pytest.mark.parametrize("softness", [0.0, 1.0])
 def test_gman_mixes_its_discriminators_losses_by_a_softmax(softness):
     overrides = {"model.heads": 3, "gman.softness": softness, "gman.dropout_min": 0.0, "gman.dropout_max": 0.0}
