@@ -50,4 +50,5 @@ for _ in range(steps):
 weights = sum(weight.double().sum().item() for net in (generator, body, head) for weight in net.parameters())
 shares = " ".join(f"{share:.3f}" for share in head.log_share.exp().tolist())
 sys.stdout.write(f"rank {dist.get_rank()}: the weights sum to {weights!r}, and the heads' shares are {shares}\n")
+dist.barrier()  # Gloo can abort a process that exits while its threads are finishing the last collective.
 dist.destroy_process_group()
