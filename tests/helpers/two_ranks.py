@@ -28,7 +28,8 @@ def gradients(overrides, group=None):
     random = torch.Generator().manual_seed(1)
     noise, real = torch.randn(12, 8, generator=random), torch.randint(256, (8, 16, 16, 1), generator=random).byte()
     found = {}
-    with tiny_engine(overrides, group=group) as engine:
+    # Left to itself, a CPU with bf16 instructions would round each rank's part.
+    with tiny_engine(overrides | {"engine.precision": "fp32"}, group=group) as engine:
         engine.recipe.networks["generator"].eval()  # Its BatchNorm, if any, would see each rank's own batch.
         for phase, inputs in zip(engine.recipe.phases, ([noise, real], [noise]), strict=True):
             engine.backpropagate(phase, [x.chunk(ranks)[rank] for x in inputs])
