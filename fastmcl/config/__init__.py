@@ -6,40 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fastmcl.config.augment import AugmentSettings
 from fastmcl.config.conditional import TextSettings, TranslationSettings
 from fastmcl.config.data import DataSettings
+from fastmcl.config.engine import EngineSettings
+from fastmcl.config.evaluation import EvalSettings
+from fastmcl.config.model import ModelSettings
 from fastmcl.config.stylegan2 import StyleGan2Settings
-from fastmcl.config.values import Count, Decay, Option, Period, Positive, Probability, Section, Switch, Weight
-from fastmcl.loss.config import MAX_HEADS, Backend, Kind, LossConfig, Reduction
-
-
-class ModelSettings(Section):
-    kind: str = "dcgan"
-    """`mlp` (points), `image-mlp`, `dcgan`, `stylegan2`, `drit`, `stackgan`, or [a name that you have
-    registered](api.md#your-own-networks)."""
-    heads: Annotated[int, Field(ge=1, le=MAX_HEADS)] = 10
-    """M, up to 256: the discriminator's heads, or GMAN's separate discriminators."""
-    width: Count = 64
-    """The base channel count, StyleGAN2's greatest one, or the MLP's hidden size."""
-    depth: Count = 3
-    """The MLP's hidden layers, StyleGAN2's mapping layers, or the residual blocks of DRIT and StackGAN++."""
-    latent: Count = 100
-    """Size of the generator's noise."""
-    spectral_norm: bool | Literal["body"] = False
-    """Normalise every discriminator layer: with the heads (`true`), or without (`"body"`). In DCGAN it takes the place
-    of BatchNorm."""
-    batch_norm: bool = True
-    """Use BatchNorm in DCGAN's discriminator. `penalty.r1` works better without it."""
-    first_bias: bool = True
-    """Give the first convolution of DCGAN's discriminator a bias. Without one it is blind to a batch's contrast."""
-    last_bias: bool = False
-    """Give the last convolution of DCGAN's generator a bias, with which it draws an even background sooner."""
-    conditional: bool = False
-    """Give the generator and the discriminator each sample's class."""
-    class_code: Literal["fixed", "learned"] = "fixed"
-    """How DCGAN's generator hears the class. A learned code drowns the noise, so that each class collapses."""
-    options: dict[str, Option] = Field(default={})
-    """A table of numbers, text, booleans and lists of them, which your own model gets as `spec.options`."""
+from fastmcl.config.values import Count, Decay, Period, Positive, Section, Switch, Weight
+from fastmcl.loss.config import Backend, Kind, LossConfig, Reduction
 
 
 class LossSettings(Section):
@@ -88,30 +63,6 @@ class PenaltySettings(Section):
     """Steps between path-length penalties."""
     mode_seeking: Weight = 0.0
     """Weight of [MSGAN's term](conditional.md), in a conditional run."""
-
-
-class AugmentSettings(Section):
-    probability: Probability = 0.0
-    """The chance of each [transform](stylegan2.md#augmentation) on each image that the discriminator sees, as in
-    DiffAugment. With `augment.adaptive`, it starts here."""
-    adaptive: bool = False
-    """ADA: raise the probability while the discriminator overfits, and lower it otherwise."""
-    target: Probability = 0.6
-    """The mean sign of the real samples' expert scores above which it counts as overfitting."""
-    ramp_images: Count = 500_000
-    """Real images over which the probability could move by 1."""
-    colour: bool = True
-    """Change brightness, saturation and contrast."""
-    translation: bool = True
-    """Shift the image."""
-    cutout: bool = True
-    """Cover a square with grey."""
-    flip: bool = True
-    """Mirror left to right."""
-
-    @property
-    def is_on(self) -> bool:
-        return self.adaptive or self.probability > 0
 
 
 class ScheduleSettings(Section):
@@ -210,41 +161,6 @@ class TrainSettings(Section):
     run."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard."""
-
-
-class EvalSettings(Section):
-    every: Annotated[int, Field(ge=0)] = 0
-    """[Score](evaluation.md) the run every so many steps, and keep the best checkpoint; 0 never does."""
-    count: Annotated[int, Field(ge=20)] = 50_000
-    """Samples to generate, and at most as many real ones."""
-    features: str = "inception"
-    """The [feature network](evaluation.md#features): `inception`, a timm or DINOv2 model on the hub, a local weights
-    file, or `pixels`."""
-
-
-class EngineSettings(Section):
-    device: str = "auto"
-    """`--device`: `auto`, `cpu`, `cuda` or `cuda:N`."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The type of the networks' arithmetic. The weights stay fp32."""
-    compile: Switch = "auto"
-    """Compile each phase's loss with `torch.compile`."""
-    cuda_graph: Switch = "auto"
-    """Replay the whole step as one CUDA graph."""
-    channels_last: bool = True
-    """Keep images and convolution weights in NHWC order, for the models that allow it."""
-    fused_adam: bool = True
-    """Update all of a phase's weights in a few launches."""
-    triton_norm: Switch = "auto"
-    """BatchNorm and its activation as one Triton op."""
-    triton_adam: Switch = "auto"
-    """Adam, the moving average and the 16-bit copy of the weights as one Triton launch."""
-    joint_batch: Switch = "auto"
-    """Real and fake images through a DCGAN discriminator as one batch, each with its own BatchNorm statistics."""
-    pad_channels: Switch = "auto"
-    """Give DCGAN's outermost convolutions zero channels, so that tensor cores can take them."""
-    deterministic: bool = False
-    """Use only algorithms that repeat bit for bit, so that a resume on a GPU is exact."""
 
 
 class Config(Section):
