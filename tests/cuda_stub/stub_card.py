@@ -12,15 +12,15 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock
 
 SOURCES = Path(__file__).parent / "stub"
-SITE = Path(sysconfig.get_path("purelib"))
+SITE = Path(find_spec("torch").origin).parents[1]
 STUBBED = re.compile(r"__cuda|cuda|cu[A-Z]|cublas|cudnn|nccl")
 LEFT_REAL = re.compile(r"cuFile|cudnnGet(Version|Property|CudartVersion|ErrorString)|ncclGet(Version|ErrorString)")
 
