@@ -1,5 +1,7 @@
 """The `fastmcl` program."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -54,6 +56,7 @@ def _fail(message: str, status: int) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python would otherwise search all of torch for garbage, several times, as it exits.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A cluster's locale may not be UTF-8.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

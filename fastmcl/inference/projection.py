@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastmcl.data.decode import Progress
+from fastmcl.eager_optimizers import EagerAdam, EagerLBFGS
 from fastmcl.errors import UserError
 from fastmcl.inference.latent_files import as_arrays
 from fastmcl.inference.latents import Latent, draw, generate, repeatably
@@ -125,7 +126,7 @@ class _Search:
         """The winner's coordinates, and the row of the candidate that it started from."""
         rows = self._best_candidates(target)
         coordinates = self._space.candidates[rows].requires_grad_()
-        adam = torch.optim.Adam([coordinates], betas=(0.9, 0.99))
+        adam = EagerAdam([coordinates], betas=(0.9, 0.99))
         for step in range(steps):
             adam.param_groups[0]["lr"] = ADAM_RATE * (1 + math.cos(math.pi * step / steps)) / 2
             self._with_gradient(coordinates, rows, target)
@@ -150,7 +151,7 @@ class _Search:
         while (left := steps - used) > 0:  # L-BFGS stops at a ReLU's corner, and often gets on with a fresh history.
             coordinates = best.clone(memory_format=torch.contiguous_format).requires_grad_()
             limits: dict[str, Any] = {"max_iter": left, "max_eval": left, "history_size": LBFGS_HISTORY}
-            torch.optim.LBFGS([coordinates], line_search_fn="strong_wolfe", **limits).step(evaluate)
+            EagerLBFGS([coordinates], line_search_fn="strong_wolfe", **limits).step(evaluate)
         return best
 
     def latent(self, picture: np.ndarray, steps: int) -> Latent:

@@ -1,7 +1,11 @@
 """The Inception Score's formula, on any classifier's logits."""
 
 import numpy as np
-from scipy.special import entr, softmax
+import torch
+
+
+def _entropy(probability: np.ndarray) -> np.ndarray:
+    return torch.special.entr(torch.from_numpy(probability)).sum(1).numpy()
 
 
 class ClassScore:
@@ -14,15 +18,15 @@ class ClassScore:
         self._probability = np.zeros((splits, 1))
 
     def add(self, logits: np.ndarray) -> None:
-        probability = softmax(logits.astype(np.float64), axis=1)
+        probability = torch.from_numpy(logits.astype(np.float64)).softmax(1).numpy()
         split = np.searchsorted(self._edges, self._seen + np.arange(len(logits)), side="right") - 1
         membership = split == np.arange(len(self._entropy))[:, None]
-        self._entropy += membership @ entr(probability).sum(axis=1)
+        self._entropy += membership @ _entropy(probability)
         self._probability = self._probability + membership @ probability
         self._seen += len(logits)
 
     def result(self) -> tuple[float, float]:
         """The mean and standard deviation over the splits."""
         sizes = np.diff(self._edges)
-        scores = np.exp(entr(self._probability / sizes[:, None]).sum(axis=1) - self._entropy / sizes)
+        scores = np.exp(_entropy(self._probability / sizes[:, None]) - self._entropy / sizes)
         return float(scores.mean()), float(scores.std())

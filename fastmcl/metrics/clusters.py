@@ -1,9 +1,9 @@
 """Scores that compare two sets' histograms over k-means clusters: PRD, NDB and JSD."""
 
 import warnings
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import ndtri, rel_entr
 
 ANGLES = 1001
 
@@ -53,11 +53,16 @@ def prd_scores(
     return best_f_scores(np.mean(curves, axis=0))
 
 
+def kl_divergence(p: np.ndarray, q: np.ndarray) -> float:
+    held = p > 0
+    return float(p[held] @ np.log(p[held] / q[held]))
+
+
 def ndb_and_jsd(generated: np.ndarray, real: np.ndarray, significance: float = 0.05) -> tuple[int, float]:
     """From two sets' counts per bin: the bins that fail a pooled two-sided z-test, and the divergence in nats."""
     p, q = generated / generated.sum(), real / real.sum()
     pooled = (generated + real) / (generated.sum() + real.sum())
     spread = np.sqrt(pooled * (1 - pooled) * (1 / generated.sum() + 1 / real.sum()))
     middle = (p + q) / 2
-    different = np.abs(p - q) > ndtri(1 - significance / 2) * spread
-    return int(different.sum()), float((rel_entr(p, middle) + rel_entr(q, middle)).sum() / 2)
+    different = np.abs(p - q) > NormalDist().inv_cdf(1 - significance / 2) * spread
+    return int(different.sum()), (kl_divergence(p, middle) + kl_divergence(q, middle)) / 2

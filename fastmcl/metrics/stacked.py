@@ -1,7 +1,8 @@
 """Stacked MNIST's scores (Metz et al., 2017). Each channel shows one class, and each combination is a mode."""
 
 import numpy as np
-from scipy.special import rel_entr
+
+from fastmcl.metrics.clusters import kl_divergence
 
 CHANNELS = 3
 
@@ -24,4 +25,4 @@ def mode_counts(labels: np.ndarray, classes: int) -> np.ndarray:
 
 def modes_and_kl(counts: np.ndarray) -> tuple[int, float]:
     """The modes that have a sample, and KL(generated ‖ uniform) in nats."""
-    return int(np.count_nonzero(counts)), float(rel_entr(counts / counts.sum(), 1 / len(counts)).sum())
+    return int(np.count_nonzero(counts)), kl_divergence(counts / counts.sum(), np.full(len(counts), 1 / len(counts)))
