@@ -14,6 +14,7 @@ Resample = Literal["lanczos", "nearest"]
 
 READING_KEYS = (
     "data.format", "data.split", "data.key", "data.label_key", "data.caption_key", "data.range", "data.max_skipped",
+    "data.legacy",
 )  # fmt: skip
 """The settings that say how files become a set. A resume may change them, because it checks the set itself."""
 
@@ -68,6 +69,8 @@ class DataSettings(Section):
     distorts it."""
     resample: Resample = "lanczos"
     """The filter that resizes pictures. `nearest` keeps pixel art sharp."""
+    mirror: bool = False
+    """Add each image's [left-right mirror image](data.md#mirroring) to the data, so that the generator draws both."""
     stack_channels: bool = False
     """Read a labelled set as grey, and make each sample of three random pictures, one in each colour channel, as in
     Stacked MNIST. `eval` then counts the modes."""
@@ -91,6 +94,9 @@ class DataSettings(Section):
     """[`[black, white]`](data.md#pixel-range), for arrays and for pictures of more than 8 bits."""
     max_skipped: Probability = 0.5
     """The fraction of a set that may be left out as unreadable, unlabelled or uncaptioned."""
+    legacy: bool = False
+    """Read files [as versions 0.1 and 0.2 did](data.md#runs-from-earlier-versions). Their runs have it on, so that they
+    resume on the same data."""
 
     @field_validator("channels")
     @classmethod
@@ -103,3 +109,7 @@ class DataSettings(Section):
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width."""
         return self.channels, *height_and_width(self.size)
+
+    def for_other_files(self) -> "DataSettings":
+        """For samples or inputs: they are fitted and cached as this dataset is, but may be stored otherwise."""
+        return DataSettings(**self.model_dump(include={"size", "channels", "fit", "resample", "range", "cache"}))

@@ -35,7 +35,7 @@ def release_pages(array: Sliceable) -> None:
     owner: object = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    if isinstance(owner, mmap.mmap):
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):  # Windows has none.
         owner.madvise(mmap.MADV_DONTNEED)
 
 

@@ -273,6 +273,5 @@ def load_images(
 
 def load_like(path: Path, data: DataSettings, progress: Progress) -> Samples:
     """Pictures other than a run's own set, brought to its size and channels as that set was."""
-    # The run's other ways of reading belong to its own files.
-    settings = DataSettings(range=data.range, fit=data.fit, resample=data.resample)
-    return load_images(path, data.size, data.channels, cache_folder(), progress, settings=settings)
+    settings = data.for_other_files()
+    return load_images(path, data.size, data.channels, cache_folder(data.cache), progress, settings=settings)

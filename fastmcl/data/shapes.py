@@ -20,6 +20,8 @@ class Shapes:
     centre: tuple[float, ...] = field(default=(), compare=False)
     scale: tuple[float, ...] = field(default=(), compare=False)
     """The networks see points as (point - centre) / scale. Both are empty where they see them as they are."""
+    float64: bool = field(default=False, compare=False)
+    """Whether the points lie so far from zero that float32 would lose their detail."""
 
     @property
     def are_points(self) -> bool:

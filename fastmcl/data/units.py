@@ -18,7 +18,7 @@ def to_network(stored: Tensor, channels_last: bool = True) -> Tensor:
 
 def to_stored(samples: Tensor) -> Tensor:
     if samples.ndim == 2:
-        return samples.float()
+        return samples if samples.dtype == torch.float64 else samples.float()
     return ((samples.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
 
 
@@ -30,14 +30,15 @@ class PointUnits(nn.Module):
 
     def __init__(self, shapes: Shapes) -> None:
         super().__init__()
-        self.register_buffer("centre", torch.tensor(shapes.centre), persistent=False)
-        self.register_buffer("scale", torch.tensor(shapes.scale), persistent=False)
+        dtype = torch.float64 if shapes.float64 else torch.float32
+        self.register_buffer("centre", torch.tensor(shapes.centre, dtype=dtype), persistent=False)
+        self.register_buffer("scale", torch.tensor(shapes.scale, dtype=dtype), persistent=False)
 
     def forward(self, points: Tensor) -> Tensor:
         return points * self.scale + self.centre
 
     def standardise(self, points: Tensor) -> Tensor:
-        return (points - self.centre) / self.scale
+        return ((points - self.centre) / self.scale).float()
 
 
 class InUserUnits(nn.Module):

@@ -47,7 +47,7 @@ def shapes_of(config: Config, samples: Samples) -> Shapes:
     classes = samples.class_names() if condition == "class" else ()
     embedding = samples.conditions.shape[1] if condition == "text" and samples.conditions is not None else 0
     if len(stored) == 2:
-        return Shapes(stored[1:], classes, embedding, *point_units(samples.array))
+        return Shapes(stored[1:], classes, embedding, *point_units(samples.array), samples.array.dtype == "float64")
     return Shapes((stored[3], *stored[1:3]), classes, embedding)
 
 
