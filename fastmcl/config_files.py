@@ -2,11 +2,11 @@
 
 import json
 import math
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,11 @@ from pydantic import ValidationError
 
 from fastmcl.config import Config, flatten
 from fastmcl.config.data import READING_KEYS, height_and_width
+from fastmcl.config.local_paths import NAME_OR_PATH_KEYS, PATH_KEYS, WITHHELD
 from fastmcl.errors import UserError, nearest
 from fastmcl.files import explaining
 
 DEFAULTS = Config().flat()
-PATH_KEYS = ("data.path", "data.target", "data.cache", "train.init_from")
 COLUMN_KEYS = ("data.key", "data.label_key", "data.caption_key")
 LARGE_SET = 10_000
 DERIVABLE_KEYS = (
@@ -30,8 +30,6 @@ DERIVED_FROM = (
     "train.batch", "train.recipe", "train.assign_by_label",
 )  # fmt: skip
 OPTIONS = "model.options."
-EARLIER_DEFAULTS = {"loss.beta_load": 0.0, "model.class_code": "learned", "model.first_bias": False}
-"""A run states every setting. One that lacks these began before they existed, and trains as if it had these values."""
 MAX_CONFIG_BYTES = 2**20
 
 
@@ -60,7 +58,7 @@ def _file_text(path: Path) -> str:
 
 
 def _is_file(source: str | Path) -> bool:
-    return isinstance(source, Path) or "/" in source or source.lower().endswith(".toml")
+    return isinstance(source, Path) or "/" in source or os.sep in source or source.lower().endswith(".toml")
 
 
 def _own_settings(source: str | Path) -> tuple[dict[str, Any], Any]:
@@ -134,7 +132,11 @@ def without_derived(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's numbers, as a sweep gives them, become Python's."""
+    """NumPy's numbers, as a sweep gives them, become Python's, and paths become text."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -178,26 +180,43 @@ def fitted_to_set(config: Config, awaiting: Iterable[str], set_size: int) -> Con
     return build_config(config.flat() | dict.fromkeys(awaiting, "auto"), set_size=set_size)
 
 
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted names to nested tables."""
+    tables: dict[str, Any] = {}
+    for name, value in settings.items():
+        *sections, key = name.split(".")
+        table = tables
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[key] = value
+    return tables
+
+
+def _is_path(key: str, value: Any) -> bool:
+    if not isinstance(value, str) or value in ("", WITHHELD):
+        return False
+    if key not in NAME_OR_PATH_KEYS or value in ("inception", "pixels", DEFAULTS[key]):
+        return key in PATH_KEYS
+    return value.startswith((".", "~")) or os.path.lexists(re.sub(r"@\d+$", "", value))
+
+
 def _validated(settings: Mapping[str, Any]) -> Config:
     """Paths become absolute, so that a run can be resumed from anywhere."""
-    tables: dict[str, dict[str, Any]] = {}
+    checked = {}
     for key, value in settings.items():
         if key.startswith(OPTIONS):
             if not re.fullmatch(r"\w+", option := key.removeprefix(OPTIONS), re.ASCII):
                 raise UserError(f"an option's name is made of letters, digits and underscores; got {option!r}")
-            options = tables.setdefault("model", {}).setdefault("options", {})
-            options[option] = list(value) if isinstance(value, tuple) else value
-            continue
-        if key not in DEFAULTS:
+        elif key not in DEFAULTS:
             raise UserError(f"there is no setting {key!r}; the nearest is {_nearest_key(key)!r}")
-        if key in PATH_KEYS and isinstance(value, str | PathLike) and value:
-            value = str(Path(value).expanduser().resolve())
+        if _is_path(key, value):
+            # A hub's cache links a model's weights to a blob, away from the config.json that they need.
+            value = (os.path.realpath if key in PATH_KEYS else os.path.abspath)(os.path.expanduser(value))  # noqa: PTH111
             if any("\ud800" <= character <= "\udfff" for character in value):
                 raise UserError(f"{key} must be a UTF-8 path, to be kept in config.toml; got {value!r}")
-        section, name = key.split(".")
-        tables.setdefault(section, {})[name] = value
+        checked[key] = value
     try:
-        return Config.model_validate(tables)
+        return Config.model_validate(nested(checked))
     except ValidationError as error:
         raise UserError(_explain(error)) from error
 

@@ -13,12 +13,15 @@ from torch import Tensor
 
 from fastmcl import __version__
 from fastmcl.config import Config, flatten
-from fastmcl.config_files import EARLIER_DEFAULTS, build_config
+from fastmcl.config.local_paths import without_local_paths
+from fastmcl.config_files import build_config, nested
 from fastmcl.data.shapes import Shapes
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, write_atomically
+from fastmcl.runs.changes import Change
+from fastmcl.runs.migrate import migrated_header, migrated_settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # One key, because safetensors writes several in a random order and equal runs should give equal files.
 METADATA_KEY = "fastmcl"
 
@@ -59,6 +62,8 @@ class Checkpoint:
     """How many real samples each class of a conditional run has. Version 0.1 did not keep them."""
     started_by: str = __version__
     """The version of fastmcl that took the run's first step."""
+    changes: list[Change] = field(default_factory=list)
+    """The settings that resumes changed before this step."""
 
     def non_finite(self) -> str | None:
         """The name of a tensor that holds a NaN or an infinity."""
@@ -79,19 +84,21 @@ class Checkpoint:
         header = {
             "format_version": FORMAT_VERSION,
             "step": self.step,
-            "config": self.config.model_dump(),
+            "config": nested(without_local_paths(self.config.flat())),
             "shapes": asdict(self.shapes),
             "data": self.data,
             "made_on": self.made_on,
             "scores": self.scores,
             "class_counts": self.class_counts,
             "started_by": self.started_by,
+            "changes": [*map(asdict, self.changes)],
         }
         metadata = json.dumps({**header, "sha256": _checksum(header, self.tensors)}, sort_keys=True)
         write_atomically(path, safetensors.torch.save(self.tensors, {METADATA_KEY: metadata}))
 
     @staticmethod
     def load(path: Path) -> "Checkpoint":
+        """The file alone, which has no local paths. `open_checkpoint` adds those."""
         try:
             with explaining("read", path), path.open("rb"), safetensors.safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {})[METADATA_KEY])
@@ -103,9 +110,9 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{path} is damaged, or is not a fastmcl checkpoint: {cause}") from error
         if header["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} has format {header['format_version']}, from a newer fastmcl; upgrade to read it")
-        config, saved = build_config(EARLIER_DEFAULTS | flatten(header["config"])), header["shapes"]
-        # Format 1 lacks the points' units and the class counts, whose defaults describe its runs.
-        units = tuple(saved.get("centre", ())), tuple(saved.get("scale", ()))
+        header = migrated_header(header)
+        config, saved = build_config(migrated_settings(flatten(header["config"]))), header["shapes"]
+        units = tuple(saved["centre"]), tuple(saved["scale"])
         shapes = Shapes(tuple(saved["sample"]), tuple(saved["classes"]), saved["embedding"], *units)
         return Checkpoint(
             step=header["step"],
@@ -115,6 +122,7 @@ class Checkpoint:
             made_on=header["made_on"],
             tensors=tensors,
             scores=header["scores"],
-            class_counts=header.get("class_counts", []),
-            started_by=header.get("started_by", "0.1.0"),
+            class_counts=header["class_counts"],
+            started_by=header["started_by"],
+            changes=[Change(**change) for change in header["changes"]],
         )

@@ -13,11 +13,13 @@ from filelock import Timeout
 
 from fastmcl.config import Config
 from fastmcl.config.data import READING_KEYS
-from fastmcl.config_files import EARLIER_DEFAULTS, build_config, read_settings, to_toml
+from fastmcl.config.local_paths import is_withheld, without_local_paths
+from fastmcl.config_files import build_config, read_settings, to_toml
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, locked, partial_name, unused_name, write_atomically
 from fastmcl.runs import metrics_file
 from fastmcl.runs.checkpoint import Checkpoint, DamagedCheckpoint
+from fastmcl.runs.migrate import migrated_settings
 from fastmcl.runs.nvidia import is_nvidia_snapshot, load_nvidia_snapshot
 from fastmcl.runs.snapshots import thinned
 
@@ -28,7 +30,7 @@ KEPT_NAMES = (
     "config.toml", "config-edited*.toml", "metrics.jsonl", "metrics-undone.jsonl", "real.png", ".lock", ".saved",
     "best.safetensors", "best*.damaged", "best-step-*.safetensors", "samples", f"samples/{STEP_PATTERN}.png",
     "checkpoints", "checkpoints/*", "snapshots", "snapshots/*", "tensorboard", "tensorboard/*",
-    "attempt", "attempt/*", "attempt-[0-9]*", "evaluations", "evaluations/*",
+    "attempt", "attempt/*", "attempt-[0-9]*", "evaluations", "evaluations/*", "changes.jsonl",
 )  # fmt: skip
 OWN_VALUE = r'("(\\.|[^"\\])*"|[\w.+-]++)'
 OWN_CONFIG_LINE = rf"|\[[\w.]+\]|\w+ = ({OWN_VALUE}|\[({OWN_VALUE}(, )?)*\])"
@@ -44,6 +46,7 @@ class RunFolder:
         self.path = path
         self.config_file = path / "config.toml"
         self.metrics_file = path / "metrics.jsonl"
+        self.changes_file = path / "changes.jsonl"
         self.best_checkpoint = path / "best.safetensors"
         self.samples = path / "samples"
         self.real_sheet = path / "real.png"
@@ -55,6 +58,12 @@ class RunFolder:
         """runs/NAME, or else the first free one of runs/NAME-2, runs/NAME-3 and so on."""
         paths = (Path("runs") / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
         return RunFolder(next(path for path in paths if not path.exists()))
+
+    @staticmethod
+    def owning(file: Path) -> "RunFolder | None":
+        """The run that keeps this file, as a checkpoint or a snapshot."""
+        whole = file.resolve()
+        return next((run for run in map(RunFolder, whole.parents[:2]) if run.keeps(whole) and run.is_run()), None)
 
     def is_vacant(self) -> bool:
         """Absent, empty, or holding only what a run killed in its first instant leaves."""
@@ -126,7 +135,7 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         """What config.toml says."""
-        return EARLIER_DEFAULTS | read_settings(self.config_file)
+        return migrated_settings(read_settings(self.config_file))
 
     def metrics(self) -> list[dict[str, Any]]:
         return metrics_file.read_records(self.metrics_file)
@@ -184,14 +193,7 @@ class RunFolder:
         if step not in by_step:
             kept = ", ".join(map(str, sorted(by_step))) or "none"
             raise UserError(f"{self.path} keeps nothing of step {step}; it has the steps: {kept}")
-        return self._with_current_places(Checkpoint.load(by_step[step]))
-
-    def _with_current_places(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The data may have moved, and the way of scoring changed, since an early step."""
-        if not self._has_own_config():
-            return checkpoint
-        now = {key: value for key, value in read_settings(self.config_file).items() if key.startswith(PLACES)}
-        return dataclasses.replace(checkpoint, config=build_config(checkpoint.config.flat() | now))
+        return Checkpoint.load(by_step[step])
 
     def newest_checkpoint(self, warn: Callable[[str], None]) -> tuple[Checkpoint | None, list[Path]]:
         """The newest whole checkpoint, and the damaged ones that are newer."""
@@ -207,18 +209,35 @@ class RunFolder:
         return None, damaged
 
 
+def _with_places(checkpoint: Checkpoint, file: Path, warn: Callable[[str], None]) -> Checkpoint:
+    """With the local paths that a config gives. The data may have moved, and the scoring changed, since the step."""
+    if not file.is_file():
+        return checkpoint
+    saved = checkpoint.config.flat()
+    local = {key for key, value in without_local_paths(saved).items() if is_withheld(value)}
+    try:
+        now = {key: value for key, value in read_settings(file).items() if key in local or key.startswith(PLACES)}
+        return dataclasses.replace(checkpoint, config=build_config(saved | now))
+    except UserError as error:  # Sampling needs none of it.
+        warn(f"the paths in {file} cannot be used: {error}")
+        return checkpoint
+
+
 def open_checkpoint(path: Path, warn: Callable[[str], None], step: int | None = None) -> Checkpoint:
-    """A checkpoint file, an NVIDIA snapshot, or what a run keeps of `step`, by default its newest checkpoint."""
+    """A checkpoint file, an NVIDIA snapshot, or what a run keeps of `step`, by default its newest checkpoint.
+
+    Its local paths come from its run's config.toml, or for a lone NAME.safetensors from NAME.toml.
+    """
     if not path.exists():
         raise UserError(f"{path} does not exist")
-    if not path.is_dir():
-        found = load_nvidia_snapshot(path) if is_nvidia_snapshot(path) else Checkpoint.load(path)
-        if step is not None and step != found.step:
-            raise UserError(f"{path} holds step {found.step}; --step {step} needs the run's folder")
-        return found
-    if step is not None:
-        return RunFolder(path).at_step(step)
-    checkpoint = RunFolder(path).newest_checkpoint(warn)[0]
-    if checkpoint is None:
-        raise UserError(f"{path} is not a run with a checkpoint")
-    return checkpoint
+    if path.is_dir():
+        folder = RunFolder(path)
+        checkpoint = folder.newest_checkpoint(warn)[0] if step is None else folder.at_step(step)
+        if checkpoint is None:
+            raise UserError(f"{path} is not a run with a checkpoint")
+        return _with_places(checkpoint, folder.config_file, warn)
+    found = load_nvidia_snapshot(path) if is_nvidia_snapshot(path) else Checkpoint.load(path)
+    if step is not None and step != found.step:
+        raise UserError(f"{path} holds step {found.step}; --step {step} needs the run's folder")
+    run = RunFolder.owning(path)
+    return _with_places(found, path.with_suffix(".toml") if run is None else run.config_file, warn)

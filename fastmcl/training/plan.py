@@ -8,6 +8,7 @@ from typing import Any
 from fastmcl import __version__
 from fastmcl.config import Config
 from fastmcl.config.data import READING_KEYS
+from fastmcl.config.local_paths import without_local_paths
 from fastmcl.config_files import (
     DEFAULTS,
     awaiting_set_size,
@@ -78,7 +79,7 @@ def _new_plan(stated: dict[str, Any], ranks: int) -> Plan:
 
 
 def _check_conflicts(checkpoint: Checkpoint, config: Config) -> None:
-    saved, now = checkpoint.config.flat(), config.flat()
+    saved, now = (without_local_paths(each.flat()) for each in (checkpoint.config, config))
     differences = "".join(
         f"\n  {key}: {toml_value(saved.get(key, 'unset'))} in the checkpoint, {toml_value(now.get(key, 'unset'))} now"
         for key in now | saved

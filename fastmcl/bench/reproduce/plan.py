@@ -13,7 +13,6 @@ from fastmcl.bench.reproduce.experiments import Experiment, Experiments, Setup, 
 from fastmcl.config import Config, flatten
 from fastmcl.config_files import (
     DEFAULTS,
-    EARLIER_DEFAULTS,
     awaiting_set_size,
     build_config,
     load_config,
@@ -21,6 +20,7 @@ from fastmcl.config_files import (
     toml_value,
 )
 from fastmcl.errors import UserError
+from fastmcl.runs.migrate import EARLIER_DEFAULTS
 from fastmcl.tasks.samples import load_samples
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import check_batches
