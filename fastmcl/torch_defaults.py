@@ -1,0 +1,34 @@
+"""torch's global state as a fresh process has it, whatever the caller's notebook has set."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+
+def _full_precision(stack: ExitStack) -> None:
+    with suppress(RuntimeError):  # torch refuses this older switch once its newer ones are in use.
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            stack.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+    backends: Any = torch.backends
+    for operation in (backends.mkldnn.matmul, backends.mkldnn.conv, backends.cuda.matmul):
+        if operation.fp32_precision in ("tf32", "bf16"):
+            stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+            operation.fp32_precision = "ieee"
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """float32 on the CPU, with gradients and no autocast. The caller's state and random numbers come back."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":  # This slows every call of torch, so only where it is needed.
+            stack.enter_context(torch.device("cpu"))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        _full_precision(stack)
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            yield
