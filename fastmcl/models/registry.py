@@ -14,6 +14,8 @@ from fastmcl.models.grid import GridSizes
 from fastmcl.registry import Registry
 
 OPTIONAL_SETTINGS: dict[str, Callable[[Config], object]] = {
+    "engine.batch_styles": lambda config: config.engine.batch_styles is True,
+    "engine.triton_filter": lambda config: config.engine.triton_filter is True,
     "model.conditional": lambda config: config.model.conditional,
     "model.options": lambda config: config.model.options,
     "model.spectral_norm": lambda config: config.model.spectral_norm,

@@ -73,24 +73,26 @@ def _channel_mix(outputs: int, inputs: int) -> Tensor:
     return pad(colours, (0, inputs - columns, 0, outputs - rows))
 
 
-def _mapping_input(trained: Weights, with_classes: bool) -> dict[str, Tensor]:
+def _mapping_input(trained: Weights, own: Weights) -> dict[str, Tensor]:
     """The first mapping layer when classes come or go. New ones change nothing at first; old ones are averaged."""
     weight, bias = trained["mapping.0.weight"], trained["mapping.0.bias"]
-    if with_classes == ("class_codes" in trained):
+    if ("class_codes" in own) == ("class_codes" in trained):
         return {}
-    if with_classes:  # The layer's gain falls with the root of its input count.
-        return {"mapping.0.weight": pad(weight * math.sqrt(2), (0, weight.shape[1]))}
-    for_noise, for_class = weight.chunk(2, dim=1)
-    mean_code = rms_norm(trained["class_codes"], [len(bias)], eps=1e-8).mean(0)
-    shift = for_class @ mean_code / math.sqrt(weight.shape[1])
-    return {"mapping.0.weight": for_noise / math.sqrt(2), "mapping.0.bias": bias + shift}
+    inputs = weight.shape[1]  # The layer's gain falls with the root of this count.
+    if "class_codes" in own:
+        code = own["class_codes"].shape[1]
+        return {"mapping.0.weight": pad(weight * math.sqrt(1 + code / inputs), (0, code))}
+    code = trained["class_codes"].shape[1]
+    for_noise, for_class = weight.split([inputs - code, code], dim=1)
+    shift = for_class @ rms_norm(trained["class_codes"], [code], eps=1e-8).mean(0) / math.sqrt(inputs)
+    return {"mapping.0.weight": for_noise * math.sqrt(1 - code / inputs), "mapping.0.bias": bias + shift}
 
 
 def inherit_generator(own: Weights, sides: list[int], trained: Weights, trained_sides: list[int]) -> Inheritance:
     channels, trained_channels = len(own["stages.0.bias"]), len(trained["stages.0.bias"])
     mix, adapted = (
         _channel_mix(channels, trained_channels),
-        {**trained, **_mapping_input(trained, "class_codes" in own)},
+        {**trained, **_mapping_input(trained, own)},
     )
     for stage in range(len(trained_sides)):
         for key in (f"stages.{stage}.to_image.weight", f"stages.{stage}.bias"):

@@ -1,6 +1,7 @@
 """A StyleGAN2 snapshot of stylegan2-ada-pytorch or stylegan3, as a checkpoint with one head."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,25 @@ from fastmcl.config_files import build_config
 from fastmcl.data.shapes import Shapes
 from fastmcl.errors import UserError
 from fastmcl.models.equalised import TAPS, activate
-from fastmcl.models.stylegan2 import MAPPING_LR_MULTIPLIER
+from fastmcl.models.stylegan2 import MAPPING_LR_MULTIPLIER, channels_by_side
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.nvidia_pickle import PickledModule, Refused, read_modules
 from fastmcl.tasks.networks import build_networks
 from fastmcl.tasks.task import task_for
 
+WIDTH_KEYS = (
+    "stylegan2.generator_widths", "stylegan2.discriminator_widths", "stylegan2.mapping_widths",
+    "stylegan2.class_code_size",
+)  # fmt: skip
 SHAPE_KEYS = (
     "data.size", "data.channels", "model.width", "model.depth", "model.latent", "model.conditional",
     "stylegan2.wide_up_to", "stylegan2.discriminator", "stylegan2.stddev_group", "stylegan2.conv_clamp",
+    "stylegan2.discriminator_clamp", *WIDTH_KEYS,
 )  # fmt: skip
 """The settings that a snapshot decides."""
 MOST_LAYERS = 1000
-WHOLE_BATCH = 2**31 - 1
+TENSORFLOW_STDDEV_GROUP = 4
+"""The default there, for which NVIDIA's converter writes None."""
 
 Weights = dict[str, Tensor]
 
@@ -97,6 +104,14 @@ class _Network:
             elif key != "mapping.w_avg":  # The generator measures its own, for each class.
                 raise Refused(f"is not NVIDIA's StyleGAN2: {self.name} has an extra {key.lstrip('.')}")
 
+    def clamp(self) -> float:
+        """The limit of its convolutions, or 0 for none. A block's skip never has one."""
+        layers = (layer for path, layer in self.layers.items() if not path.endswith(".skip"))
+        clamps = {float(layer.attributes["conv_clamp"] or 0) for layer in layers if "conv_clamp" in layer.attributes}
+        if len(clamps) > 1:
+            raise Refused(f"has several values of conv_clamp in {self.name}, and fastmcl builds a network with one")
+        return max(clamps, default=0.0)
+
     @property
     def resolutions(self) -> list[int]:
         return [2**power for power in range(2, int(self.attribute("", "img_resolution")).bit_length())]
@@ -163,19 +178,49 @@ def _discriminator_and_head(network: _Network) -> tuple[Weights, Weights]:
     return body, {"parametrizations.weight.original": head["weight"], "bias": head["bias"], "log_share": torch.zeros(1)}
 
 
+def _outputs(weights: Weights, pattern: str) -> list[int]:
+    """The widths of the layers whose keys match, in the order in which they run."""
+    return [len(tensor) for key, tensor in weights.items() if re.fullmatch(pattern, key)]
+
+
 def _generator_settings(network: _Network, weights: Weights) -> dict[str, Any]:
-    size, last = network.resolutions[-1], weights[f"stages.{len(network.resolutions) - 1}.to_image.weight"]
-    width = weights["constant"].shape[1]
-    return {
+    size, latent = network.resolutions[-1], network.attribute("", "z_dim")
+    widths = [weights["constant"].shape[1], *_outputs(weights, r"stages\.\d+\.layers\.\d\.conv\.weight")]
+    settings = {
         "data.size": size,
-        "data.channels": len(last),
-        "model.width": width,
+        "data.channels": len(weights["stages.0.bias"]),
+        "model.width": widths[0],
         "model.depth": network.attribute("mapping", "num_layers"),
-        "model.latent": network.attribute("", "z_dim"),
+        "model.latent": latent,
         "model.conditional": "class_codes" in weights,
-        "stylegan2.wide_up_to": max(1, last.shape[1] * size // width),
-        "stylegan2.conv_clamp": float(network.attribute("synthesis.b4.conv1", "conv_clamp") or 0),
+        "stylegan2.wide_up_to": max(1, widths[-1] * size // widths[0]),
+        "stylegan2.conv_clamp": network.clamp(),
     }
+    if widths != _halving(settings):
+        settings["stylegan2.generator_widths"] = widths
+    if (mapping := _outputs(weights, r"mapping\.\d+\.weight")) != [latent] * len(mapping):
+        settings["stylegan2.mapping_widths"] = mapping
+    if "class_codes" in weights and weights["class_codes"].shape[1] != latent:
+        settings["stylegan2.class_code_size"] = weights["class_codes"].shape[1]
+    return settings
+
+
+def _discriminator_settings(network: _Network, body: Weights, generator: dict[str, Any]) -> dict[str, Any]:
+    settings = {
+        "stylegan2.discriminator": network.attribute("b4", "architecture"),
+        "stylegan2.stddev_group": network.attribute("b4.mbstd", "group_size") or TENSORFLOW_STDDEV_GROUP,
+    }
+    if network.clamp() != generator["stylegan2.conv_clamp"]:
+        settings["stylegan2.discriminator_clamp"] = network.clamp()
+    if (widths := _outputs(body, r".*\.bias")[::-1]) != [generator["model.width"], *_halving(generator)]:
+        settings["stylegan2.discriminator_widths"] = widths
+    return settings
+
+
+def _halving(settings: dict[str, Any]) -> list[int]:
+    """The layers' widths when the settings list none."""
+    by_side = channels_by_side(settings["data.size"], settings["model.width"], settings["stylegan2.wide_up_to"])
+    return [width for width in by_side.values() for _ in range(2)]
 
 
 def _check_shapes(checkpoint: Checkpoint) -> None:
@@ -202,8 +247,7 @@ def _converted(modules: dict[str, PickledModule]) -> Checkpoint:
         body, head = _discriminator_and_head(networks["D"])
         tensors |= _under("network.generator", generators.get("G", generators[best]))
         tensors |= _under("network.discriminator", body) | _under("network.head", head)
-        settings["stylegan2.discriminator"] = networks["D"].attribute("b4", "architecture")
-        settings["stylegan2.stddev_group"] = networks["D"].attribute("b4.mbstd", "group_size") or WHOLE_BATCH
+        settings |= _discriminator_settings(networks["D"], body, settings)
     config, classes = build_config(settings), len(generators[best].get("class_codes", ()))
     shapes = Shapes(config.data.image_shape, tuple(map(str, range(classes))))
     checkpoint = Checkpoint(0, config, shapes, "", {}, {key: tensor.contiguous() for key, tensor in tensors.items()})

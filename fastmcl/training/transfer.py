@@ -54,7 +54,8 @@ def _listed(config: Config, keys: Iterable[str]) -> str:
 
 def describe_source(path: Path, source: Checkpoint) -> str:
     if is_nvidia_snapshot(path):
-        return f"starting from the weights of {path}, which has {_listed(source.config, SHAPE_KEYS)}"
+        stated = [key for key in SHAPE_KEYS if source.config.flat()[key] not in ([], "auto")]
+        return f"starting from the weights of {path}, which has {_listed(source.config, stated)}"
     return f"starting from the weights of {path} at step {source.step}"
 
 

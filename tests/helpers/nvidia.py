@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -65,53 +66,65 @@ def conv(inputs, outputs, kernel, **more):
     return Layer(**usual | more)
 
 
-def mapping(noise, classes, outputs, depth, rate):
-    sizes = [noise + (outputs if classes else 0)] + [outputs] * depth
-    layers = {f"fc{index}": dense(sizes[index], outputs, "lrelu", rate) for index in range(depth)}
-    return Layer(num_layers=depth, **layers, **{"embed": dense(classes, outputs)} if classes else {})
+def mapping(noise, classes, code, widths, rate):
+    sizes = [noise + (code if classes else 0), *widths]
+    layers = {f"fc{index}": dense(sizes[index], width, "lrelu", rate) for index, width in enumerate(widths)}
+    return Layer(num_layers=len(widths), **layers, **{"embed": dense(classes, code)} if classes else {})
 
 
-def generator(widths, classes, clamp):
-    def styled(inputs, side):
+def generator(widths, mapping_widths, code, classes, clamp):
+    def styled(inputs, outputs, side):
         noise = {"noise_const": torch.randn(side, side), "noise_strength": torch.randn(())}
-        return conv(inputs, widths[side], 3, affine=dense(LATENT, inputs), conv_clamp=clamp, **noise)
+        return conv(inputs, outputs, 3, affine=dense(mapping_widths[-1], inputs), conv_clamp=clamp, **noise)
 
     blocks = {}
-    for side, width in widths.items():
-        first = {"const": torch.randn(width, 4, 4)} if side == 4 else {"conv0": styled(widths[side // 2], side)}
-        to_rgb = Layer(weight=torch.randn(3, width, 1, 1), bias=torch.randn(3), affine=dense(LATENT, width))
-        blocks[f"b{side}"] = Layer(architecture="skip", conv1=styled(width, side), torgb=to_rgb, **first)
+    for side, (middle, width) in widths.items():
+        first = (
+            {"conv0": styled(widths[side // 2][1], middle, side)} if blocks else {"const": torch.randn(middle, 4, 4)}
+        )
+        to_rgb = Layer(weight=torch.randn(3, width, 1, 1), bias=torch.randn(3), conv_clamp=clamp)
+        to_rgb.affine = dense(mapping_widths[-1], width)
+        blocks[f"b{side}"] = Layer(architecture="skip", conv1=styled(middle, width, side), torgb=to_rgb, **first)
     network = Layer(z_dim=LATENT, c_dim=classes, img_resolution=max(widths), synthesis=Layer(**blocks))
-    network.mapping = mapping(LATENT, classes, LATENT, 3, 0.01)
-    network.mapping.w_avg = torch.zeros(LATENT)
+    network.mapping = mapping(LATENT, classes, code, mapping_widths, 0.01)
+    network.mapping.w_avg = torch.zeros(mapping_widths[-1])
     return network
 
 
-def discriminator(widths, classes, architecture, group):
-    blocks = {}
+def discriminator(widths, features, classes, architecture, group, clamp):
+    blocks, clamped = {}, partial(conv, conv_clamp=clamp)
     for side in [*widths][1:]:
-        inputs, outputs = widths[side], widths[side // 2]
-        block = blocks[f"b{side}"] = Layer(conv0=conv(inputs, inputs, 3), conv1=conv(inputs, outputs, 3))
+        (middle, inputs), outputs = widths[side], widths[side // 2][1]
+        block = blocks[f"b{side}"] = Layer(conv0=clamped(inputs, middle, 3), conv1=clamped(middle, outputs, 3))
         if architecture == "resnet":
-            block.skip = conv(inputs, outputs, 1, bias=None, activation="linear")
-    block.fromrgb, width = conv(3, inputs, 1), widths[4]
-    last = {"conv": conv(width + 1, width, 3), "fc": dense(16 * width, width, "lrelu")}
+            block.skip = conv(inputs, outputs, 1, bias=None, activation="linear", conv_clamp=None)
+    block.fromrgb, (outputs, inputs) = clamped(3, inputs, 1), widths[4]
+    last = {"conv": clamped(inputs + 1, outputs, 3), "fc": dense(16 * outputs, features, "lrelu")}
     blocks["b4"] = Layer(architecture=architecture, mbstd=Layer(group_size=group), **last)
-    blocks["b4"].out = dense(width, 5 if classes else 1)
+    blocks["b4"].out = dense(features, 5 if classes else 1)
     if classes:
-        blocks["mapping"] = mapping(0, classes, 5, 2, 0.1)
+        blocks["mapping"] = mapping(0, classes, 5, [5, 5], 0.1)
     return Layer(c_dim=classes, img_resolution=max(widths), **blocks)
 
 
-def snapshot(classes=0, architecture="resnet", group=4, clamp=256):
-    widths = {4: 8, 8: 8, 16: 4, 32: 2}
+def snapshot(classes=0, architecture="resnet", group=4, clamps=(256, 256), irregular=False):
+    """An irregular one has widths that follow no rule."""
+    halving = {4: (8, 8), 8: (8, 8), 16: (4, 4), 32: (2, 2)}
+    of_generator, of_discriminator = (halving, [LATENT] * 3, LATENT), (halving, 8)
+    if irregular:
+        of_generator = {4: (7, 9), 8: (5, 6), 16: (8, 3), 32: (4, 5)}, [9, 4, 7], 3
+        of_discriminator = {4: (6, 11), 8: (7, 4), 16: (3, 9), 32: (5, 2)}, 10
     return {
         "training_set_kwargs": {"resolution": 32, "more": EasyDict(max_size=np.int64(70_000))},
-        "G": generator(widths, classes, clamp),
-        "D": discriminator(widths, classes, architecture, group),
-        "G_ema": generator(widths, classes, clamp),
+        "G": generator(*of_generator, classes, clamps[0]),
+        "D": discriminator(*of_discriminator, classes, architecture, group, clamps[1]),
+        "G_ema": generator(*of_generator, classes, clamps[0]),
         "augment_pipe": Layer(p=torch.zeros(()), Hz_fbank=torch.randn(4, 43)),
     }
+
+
+def _clamped(layer, x):
+    return x if layer.conv_clamp is None else x.clamp(-layer.conv_clamp, layer.conv_clamp)
 
 
 def _activated(x):
@@ -141,8 +154,7 @@ def _styled(layer, x, style, up=False):
     weight = layer.weight * _dense(layer.affine, style)[:, None, None]
     weight = weight / weight.square().sum((1, 2, 3), keepdim=True).sqrt()
     x = 4 * _blurred(conv_transpose2d(x, weight.transpose(0, 1), stride=2), 1) if up else conv2d(x, weight, padding=1)
-    x = _activated(x + layer.noise_const * layer.noise_strength + layer.bias[:, None, None])
-    return x if layer.conv_clamp is None else x.clamp(-layer.conv_clamp, layer.conv_clamp)
+    return _clamped(layer, _activated(x + layer.noise_const * layer.noise_strength + layer.bias[:, None, None]))
 
 
 def _image(network, style):
@@ -153,7 +165,7 @@ def _image(network, style):
             image = conv_transpose2d(image, 4 * FILTER.expand(3, 1, 4, 4), stride=2, padding=1, groups=3)
         x = _styled(block.conv1, x, style)
         weight = block.torgb.weight * _dense(block.torgb.affine, style)[:, None, None] / len(x) ** 0.5
-        image = image + conv2d(x, weight, block.torgb.bias)
+        image = image + _clamped(block.torgb, conv2d(x, weight, block.torgb.bias))
     return image
 
 
@@ -164,7 +176,7 @@ def images(network, noise, classes=None):
 def _conv(layer, x, down=False):
     weight, reach = layer.weight / layer.weight[0].numel() ** 0.5, layer.weight.shape[2] // 2
     x = conv2d(_blurred(x, reach + 1), weight, layer.bias, 2) if down else conv2d(x, weight, layer.bias, 1, reach)
-    return _activated(x) if layer.activation == "lrelu" else x
+    return _clamped(layer, _activated(x) if layer.activation == "lrelu" else x)
 
 
 def logits(network, x, classes=None):
@@ -173,7 +185,7 @@ def logits(network, x, classes=None):
         block = getattr(network, f"b{x.shape[2]}")
         y = _conv(block.conv1, _conv(block.conv0, x), down=True)
         x = (y + _conv(block.skip, x, down=True)) / 2**0.5 if hasattr(block, "skip") else y
-    groups = len(x) // (network.b4.mbstd.group_size or len(x))
+    groups = len(x) // (network.b4.mbstd.group_size or 4)
     spread = torch.stack([x[index % groups :: groups].std(0, correction=0).mean() for index in range(len(x))])
     x = _conv(network.b4.conv, torch.cat([x, spread.view(-1, 1, 1, 1).expand(-1, 1, 4, 4)], 1))
     x = _dense(network.b4.out, _dense(network.b4.fc, x.flatten(1)))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fastmcl import load_generator
+from fastmcl.config.stylegan2 import StyleGan2Settings
 from fastmcl.errors import UserError
 from fastmcl.runs.folder import open_checkpoint
 from fastmcl.tasks.networks import build_networks
@@ -29,8 +30,14 @@ def assert_close(found, expected):
 
 @pytest.mark.parametrize(
     "variant",
-    [{}, {"classes": 3, "group": 8, "clamp": 100}, {"architecture": "orig", "group": None, "clamp": None}],
-    ids=["plain", "classes", "cifar"],
+    [
+        {},
+        {"classes": 3, "group": 8, "clamps": (100, 100)},
+        {"architecture": "orig", "group": None, "clamps": (None, None)},
+        {"clamps": (2, 1)},
+        {"classes": 3, "irregular": True, "clamps": (None, 2)},
+    ],
+    ids=["plain", "classes", "cifar", "low clamps", "irregular widths"],
 )
 def test_every_network_keeps_its_function(variant):
     entries = nvidia.snapshot(**variant)
@@ -49,6 +56,23 @@ def test_every_network_keeps_its_function(variant):
     found = networks["head"](networks["discriminator"](images, *classes))
     assert_close(found, nvidia.logits(entries["D"], images, *classes))
     assert list(Path().iterdir()) == [FILE]  # The source in it would have made another.
+
+
+def test_only_irregular_widths_are_listed():
+    plain, irregular = (opened(nvidia.snapshot(classes=2, irregular=flag)).config.stylegan2 for flag in (False, True))
+    assert plain == StyleGan2Settings(wide_up_to=8)
+    assert irregular.generator_widths == [7, 9, 5, 6, 8, 3, 4, 5]
+    assert irregular.discriminator_widths == [10, 6, 11, 7, 4, 3, 9, 5, 2]
+    assert (irregular.mapping_widths, irregular.class_code_size) == ([9, 4, 7], 3)
+
+
+def test_styles_of_another_size_than_the_noise_are_truncated_projected_and_drawn(fastmcl):
+    nvidia.write(FILE, nvidia.snapshot(irregular=True))
+    fastmcl("sample", FILE, "--seeds", 1, "--truncation", 0.5, "--out", "target.png")
+    fastmcl("project", FILE, "--input", "target.png", "--steps", 1, "--out", "found.npz")
+    assert np.load("found.npz")["w"].shape[-1] == 7
+    fastmcl("sample", FILE, "--latents", "found.npz", "--out", "again.npy")
+    assert np.load("again.npy").shape == (1, 32, 32, 3)
 
 
 def test_a_file_of_older_python_and_numpy():
@@ -137,6 +161,7 @@ def test_other_files_are_refused(damage, message):
         ("G_ema.synthesis.b8.conv0.noise_const", None, "has no synthesis.b8.conv0.noise_const"),
         ("G_ema.synthesis.b4.const", torch.zeros(8, 5, 3), r"constant is \[1, 8, 5, 3\]"),
         ("G_ema.z_dim", "many", "model.latent must be"),
+        ("D.b16.conv0.conv_clamp", 3, "several values of conv_clamp in D"),
         ("D.b4.out.bias", torch.tensor([torch.nan]), "NaN"),
     ],
 )

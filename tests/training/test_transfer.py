@@ -20,6 +20,7 @@ from helpers.engines import tiny_config, tiny_engine
 
 FROZEN = ("from_image.", "blocks.0.conv.", "blocks.0.down.")
 FREEZE_D = {"stylegan2.freeze_d": 3, "train.init_from": "source"}
+IRREGULAR = {"stylegan2.mapping_widths": [5], "stylegan2.class_code_size": 3, "stylegan2.generator_widths": [3, 5]}
 
 
 def networks_of(overrides=(), classes=0):
@@ -93,16 +94,25 @@ def test_grey_starts_as_the_mean_of_the_colours():
     assert_close(judged(new, images), judged(old, images.expand(-1, 3, -1, -1)))
 
 
-def test_new_classes_change_nothing_at_first():
-    old, new, notes = transferred(classes=(0, 4))
+def test_a_turned_rectangle_starts_with_a_fresh_dense_layer():
+    old, new, notes = transferred({"data.size": [16, 32]}, {"data.size": [32, 16]})
+    assert_close(new["discriminator"].blocks.state_dict(), old["discriminator"].blocks.state_dict())
+    assert not new["discriminator"].dense.bias.any()
+    assert "fresh: 4 px constant" in notes and "fresh: dense" in notes
+
+
+@pytest.mark.parametrize("widths", [{}, IRREGULAR])
+def test_new_classes_change_nothing_at_first(widths):
+    old, new, notes = transferred(widths, widths, classes=(0, 4))
     noise, images, classes = torch.randn(4, 8), torch.randn(4, 3, 32, 32), torch.arange(4)
     assert_close(drawn(new, noise, classes), drawn(old, noise))
     assert_close(judged(new, images, classes), judged(old, images))
     assert "fresh: class codes" in notes and "fresh: projection" in notes
 
 
-def test_dropping_the_only_class_keeps_the_generator():
-    old, new, notes = transferred(classes=(1, 0))
+@pytest.mark.parametrize("widths", [{}, IRREGULAR])
+def test_dropping_the_only_class_keeps_the_generator(widths):
+    old, new, notes = transferred(widths, widths, classes=(1, 0))
     noise = torch.randn(4, 8)
     assert_close(drawn(new, noise), drawn(old, noise, torch.zeros(4, dtype=torch.int64)))
     assert "left out: class codes" in notes
@@ -122,6 +132,9 @@ def test_one_output_becomes_distinct_heads_round_it():
         ({"model.width": 12}, "does not fit.*The source has model.width = 4"),
         (FREEZE_D | {"data.size": 64}, "from_image.weight, which is frozen and would stay random"),
         (FREEZE_D | {"stylegan2.freeze_d": 11}, "at most 10"),
+        ({"stylegan2.generator_widths": [4]}, "two widths for each resolution"),
+        ({"stylegan2.discriminator_widths": [4, 4]}, "the dense layer's width, and then two"),
+        ({"stylegan2.mapping_widths": [4, 4]}, "lists 2 layers, but model.depth is 1"),
         ({"stylegan2.freeze_d": 1}, "needs --init-from"),
         (FREEZE_D | {"model.kind": "dcgan", "penalty.path_length": 0.0}, "freeze_d needs model.kind"),
     ],
@@ -143,7 +156,7 @@ def test_frozen_layers_stay_and_the_others_move(triton_adam, device):
 
 
 def test_the_shape_comes_from_the_file_and_the_same_command_resumes_without_it(fastmcl):
-    nvidia.write("start.pkl", nvidia.snapshot(architecture="orig", group=8))
+    nvidia.write("start.pkl", nvidia.snapshot(architecture="orig", group=8, irregular=True))
     np.save("set.npy", blobs(8, 32, 3)[0])
     source, small = open_checkpoint(Path("start.pkl"), pytest.fail), {"train.batch": 4, "stylegan2.freeze_d": 3}
     train = ["train", "photos", "--data", "set.npy", "--init-from", "start.pkl", "--device", "cpu", *settings(small)]
