@@ -16,7 +16,7 @@ from fastmcl.engine.optimizer import clip_and_schedule, orthogonalise_gradients,
 from fastmcl.engine.orthogonal import orthogonalised
 from fastmcl.engine.recipe import Phase, Recipe, passes, unfreeze_only
 from fastmcl.engine.tuning import DTYPES
-from fastmcl.triton_support import is_triton_card
+from fastmcl.triton_support import has_triton
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class PlainLoop:
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         mode = self._style.compile_mode
-        lacks_triton = self._device.type == "cuda" and not is_triton_card(self._device)
+        lacks_triton = self._device.type == "cuda" and not has_triton(self._device)
         return function if not mode or lacks_triton else torch.compile(function, mode=mode, dynamic=False)
 
     def prepare(self) -> None:

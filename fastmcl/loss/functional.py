@@ -2,17 +2,16 @@
 
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fastmcl.loss import reference
 from fastmcl.loss.across_ranks import global_log_share, global_log_share_and_counts
-from fastmcl.loss.checks import check_backend, check_inputs, check_labels, check_per_head, checked_scale
+from fastmcl.loss.backend import uses_triton
+from fastmcl.loss.checks import check_inputs, check_labels, check_per_head, checked_scale
 from fastmcl.loss.config import Backend, LossConfig
 from fastmcl.loss.fused import fused_loss
 from fastmcl.loss.logits import row_logits
-from fastmcl.triton_support import is_triton_card
 
 DEFAULT_CONFIG = LossConfig()
 
@@ -28,12 +27,6 @@ class LossOutput(NamedTuple):
     """`[M]`: the log of each head's mean softmax share of the real rows, or for the generator of the fake rows."""
     counts: Tensor
     """`[M]`, int64: the rows for which each head was an expert."""
-
-
-def uses_triton(backend: Backend, device: torch.device) -> bool:
-    """Whether `backend` means the Triton kernels on this device."""
-    check_backend(backend)
-    return backend == "triton" or (backend == "auto" and is_triton_card(device))
 
 
 def discriminator_loss(
@@ -58,7 +51,7 @@ def discriminator_loss(
         balance_scale, lcnn_scale: multiply `beta_d` and the two LCNN weights, for schedules.
         labels: int64 `[N]`, each real sample's expert. A value outside `[0, M)` gives a NaN loss.
         group: take the shares and the load term over the rows of all these ranks, whose gradients the caller averages.
-        backend: "auto" is Triton on a card of sm_80 or later, and PyTorch elsewhere.
+        backend: "auto" is Triton on a card of sm_80 or later, given a C compiler, and PyTorch elsewhere.
     """
     features, _ = check_inputs({"real": real, "fake": fake}, weight, bias, config)
     if labels is not None:
