@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastmcl.engine.failures import explaining_capture, explaining_compilation
+from fastmcl.engine.compiler import compiled, compiling
+from fastmcl.engine.failures import explaining_capture
 from fastmcl.engine.graphs import Capturer
 from fastmcl.engine.optimizer import orthogonalise_gradients
 from fastmcl.engine.orthogonal import orthogonalised
@@ -20,9 +21,9 @@ from fastmcl.engine.reduction import data_parallel
 from fastmcl.engine.second_order import TracedLoss
 from fastmcl.engine.state import TrainingState
 from fastmcl.engine.tally import Tally
-from fastmcl.engine.tuning import DTYPES, INDUCTOR_OPTIONS, Tuning
+from fastmcl.engine.tuning import DTYPES, Tuning
 from fastmcl.errors import FastmclError, UserError
-from fastmcl.layers.sequential import FusedSequential
+from fastmcl.layers.switched import Switched
 
 Section = Callable[[str], AbstractContextManager[Any]]
 """Wraps each named part of a step, for a profiler."""
@@ -65,7 +66,7 @@ class Engine:
         averages = ((decay, *self.state.averaged_pairs(name)) for name, decay in recipe.averaged.items())
         self._averages = [(decay, average, live) for decay, average, live in averages if average]
         layers = (layer for network in recipe.networks.values() for layer in network.modules())
-        self._fused_layers = [layer for layer in layers if isinstance(layer, FusedSequential)]
+        self._switched = [layer for layer in layers if isinstance(layer, Switched)]
         if self.state.flat is not None and tuning.precision == "bf16" and accumulate == 1 and group is None:
             self.state.flat.keep_gradients_narrow()
         self._parameters = {name: list(trained.values()) for name, trained in self.state.trained.items()}
@@ -75,11 +76,13 @@ class Engine:
         on_gpu = tuning.device.type == "cuda"
         self._generator = torch.cuda.default_generators[tuning.device.index] if on_gpu else torch.default_generator
 
+        self._compiled = partial(compiled, tuning=tuning)
         self._losses = {phase.name: self._phase_loss(phase) for phase in recipe.phases}
         self._shared_forward = None if recipe.shared is None else self._compiled(recipe.shared.forward)
         self._close_step = self._compiled(_close_step)
         # Ranks that each tuned their own reductions would round differently, and their weights would drift apart.
-        self._orthogonalised = self._compiled(orthogonalised, deterministic=True)
+        transform = self._compiled(orthogonalised, deterministic=True)
+        self._orthogonalised = partial(transform, batched=True) if tuning.batch_orthogonal else transform
         self._capturer = Capturer(tuning.device) if tuning.cuda_graph else None
         self._replays: dict[Due, Callable[[], None]] = {}
         with self._warm_up_stream():
@@ -89,12 +92,6 @@ class Engine:
                 for names in trained
                 if group is not None
             }
-
-    def _compiled(self, function: Callable[..., Any], deterministic: bool = False) -> Callable[..., Any]:
-        if not self.tuning.compile:
-            return function
-        options = INDUCTOR_OPTIONS | {"deterministic": deterministic or self.tuning.deterministic}
-        return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     def _phase_loss(self, phase: Phase) -> Callable[..., Any]:
         if not (self.tuning.compile and phase.compilable):
@@ -113,8 +110,7 @@ class Engine:
         # DDP settles its buckets after one step, and times itself with events, which cannot be captured, for ten.
         graphed, reduced = self._capturer is not None, self.group is not None
         repeats = 11 if graphed and reduced else 3 if graphed or reduced else 1
-        # One graph a phase: splitting it at DDP's buckets would gain nothing for networks this small.
-        with self._warm_up_stream(), torch._dynamo.config.patch(optimize_ddp=False), explaining_compilation():
+        with self._warm_up_stream(), compiling() if self.tuning.compile else nullcontext():
             self._stage()
             for due in kinds_of_step * repeats:
                 self._run(due)
@@ -191,11 +187,17 @@ class Engine:
 
     @contextmanager
     def _fast_paths(self, first_order: bool) -> Iterator[None]:
-        """Autocast, and the layers' fast paths, which a loss with a gradient inside it must do without."""
+        """Autocast, and the layers' fast paths, of which a loss with a gradient inside it must do without some."""
         tuning = self.tuning
         dtype, flat = DTYPES[tuning.precision], self.state.flat
-        for layer in self._fused_layers:
-            layer.triton_norm, layer.pad_channels = tuning.triton_norm and first_order, tuning.pad_channels
+        switches = {
+            "triton_norm": tuning.triton_norm and first_order,
+            "pad_channels": tuning.pad_channels,
+            "triton_filter": tuning.triton_filter,
+            "batch_styles": tuning.batch_styles,
+        }
+        for layer in self._switched:
+            vars(layer).update(switches)
         try:
             with (
                 flat.copies_in_use() if flat is not None and first_order else nullcontext(),
@@ -203,8 +205,8 @@ class Engine:
             ):
                 yield
         finally:
-            for layer in self._fused_layers:
-                layer.triton_norm = layer.pad_channels = False
+            for layer in self._switched:
+                vars(layer).update(dict.fromkeys(switches, False))
 
     def take_statistics(self) -> dict[str, float | list[float]]:
         """Means since the last call, as "phase.name". Waits for the device; every rank must call it."""

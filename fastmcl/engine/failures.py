@@ -1,14 +1,11 @@
 """What to tell a user whose networks cannot be compiled or captured."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from fastmcl.devices import is_out_of_memory
 from fastmcl.errors import FastmclError, UserError
-
-
-class CannotTrace(Exception):
-    """A loss with a gradient inside it could not be traced."""
 
 
 def _cause(error: BaseException) -> str:
@@ -18,19 +15,42 @@ def _cause(error: BaseException) -> str:
     return " ".join([*lines[:1], *(f"({place})" for place in places[-1:])])[:400] or type(error).__name__
 
 
+def _cannot_compile(error: BaseException) -> UserError:
+    return UserError(f"the step cannot be compiled; set engine.compile = false. {_cause(error)}")
+
+
+def blaming_fairly(traced: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`traced`, which is blamed for a failed first call only if `function` itself works. Its own errors are raised."""
+    has_run = False
+
+    def call(*inputs: Any, **options: Any) -> Any:
+        nonlocal has_run
+        try:
+            result = traced(*inputs, **options)
+        except RuntimeError as error:
+            if has_run or is_out_of_memory(error):
+                raise
+            refusal = _cannot_compile(error)
+        else:
+            has_run = True
+            return result
+        function(*inputs, **options)  # Outside the handler, which would keep the failed trace's tensors alive.
+        raise refusal
+
+    return call
+
+
 @contextmanager
 def explaining_compilation() -> Iterator[None]:
-    """Each run compiles the same functions anew, so a script's ninth would pass torch's limit on recompiling."""
-    from torch._dynamo import config
+    """For what `blaming_fairly` cannot see: a backward pass is compiled when it first runs."""
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
     try:
-        with config.patch(recompile_limit=config.accumulated_recompile_limit):
-            yield
-    except (TorchDynamoException, FailOnRecompileLimitHit, CannotTrace) as error:
+        yield
+    except (FailOnRecompileLimitHit, TorchDynamoException) as error:
         if is_out_of_memory(error):
             raise
-        raise UserError(f"the step cannot be compiled; set engine.compile = false. {_cause(error)}") from error
+        raise _cannot_compile(error) from error
 
 
 @contextmanager

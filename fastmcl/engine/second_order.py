@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmcl.engine.failures import CannotTrace
+from fastmcl.engine.failures import blaming_fairly
 
 Loss = Callable[..., tuple[Tensor, dict[str, Tensor]]]
 
@@ -57,10 +57,8 @@ class TracedLoss:
     def _trace(self, *inputs: Tensor) -> torch.fx.GraphModule:
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        try:
-            traced = make_fx(lambda *tensors: self._with_gradients(*tensors))(*inputs)
-        except RuntimeError as error:
-            raise CannotTrace(str(error)) from error
+        trace = make_fx(lambda *tensors: self._with_gradients(*tensors))
+        traced = blaming_fairly(trace, self._with_gradients)(*inputs)
         for node in traced.graph.nodes:
             # The compiler chooses its own layouts, which a view would forbid.
             if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):

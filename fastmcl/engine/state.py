@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastmcl.eager_optimizers import EagerAdam
+from fastmcl.engine.compiler import compiled
 from fastmcl.engine.optimizer import clip_and_schedule, parameter_group
 from fastmcl.engine.recipe import Adam, Phase, Recipe
 from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
@@ -72,6 +74,8 @@ class TrainingState:
             decays = {recipe.averaged[name] for name in alike if name in self._averaged_by_adam} or {0.0}
             if len(decays) > 1:
                 raise UserError(f"engine.triton_adam needs one decay for the averages of {' and '.join(alike)}")
+            if adam.schedule is not None:
+                adam = adam._replace(schedule=compiled(adam.schedule, self._tuning))
             group = parameter_group(parameters, adam, self._tuning.device)
             average = {"average_decay": decays.pop(), "average_ramp": recipe.average_ramp}
             groups.append(group | average | {"networks": owners})
@@ -82,7 +86,7 @@ class TrainingState:
         groups, tuning = self._parameter_groups(recipe, names), self._tuning
         if self.flat is not None:
             return TritonAdam(groups, self.flat)
-        optimizer = torch.optim.Adam(groups, fused=tuning.fused_adam or None, capturable=tuning.cuda_graph)
+        optimizer = EagerAdam(groups, fused=tuning.fused_adam or None, capturable=tuning.cuda_graph)
         for name in names:  # Phases that train the same network share its moments.
             optimizer.state.update(zip(self.trained[name].values(), self._moments[name].values(), strict=True))
         return optimizer

@@ -6,13 +6,10 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
-"""Mix-order reductions have given silently wrong gradients (pytorch issues 190796 and 193061)."""
 
 
 def _keep_freed_memory() -> None:
@@ -21,6 +18,11 @@ def _keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+def _set_deterministic(on: bool) -> None:
+    if on or torch.are_deterministic_algorithms_enabled():  # The call imports all of Inductor.
+        torch.use_deterministic_algorithms(on)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,12 @@ class Tuning:
     """Whether the Triton Adam may keep 16-bit copies of the layers' weights."""
     joint_batch: bool
     pad_channels: bool
+    batch_orthogonal: bool
+    triton_filter: bool
+    batch_styles: bool
     deterministic: bool
+    notes: tuple[str, ...] = ()
+    """Why a fast path that the device could take is off."""
 
     def describe(self) -> str:
         switches = {
@@ -54,6 +61,9 @@ class Tuning:
             "Triton Adam": self.triton_adam,
             "joint batch": self.joint_batch,
             "padded channels": self.pad_channels,
+            "batched orthogonalising": self.batch_orthogonal,
+            "Triton filters": self.triton_filter,
+            "batched styles": self.batch_styles,
         }
         precision = "fp16 with loss scaling" if self.precision == "fp16" else self.precision
         states = [f"{name} {'on' if on else 'off'}" for name, on in switches.items()]
@@ -70,10 +80,10 @@ class Tuning:
         before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
         if self.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(self.deterministic)
+        _set_deterministic(self.deterministic)
         torch.backends.cudnn.benchmark = not self.deterministic
         try:
             yield
         finally:
-            torch.use_deterministic_algorithms(before[0])
+            _set_deterministic(before[0])
             torch.backends.cudnn.benchmark = before[1]

@@ -23,6 +23,12 @@ class MinibatchStdDev(nn.Module):
         super().__init__()
         self.group_size = group_size
 
-    def forward(self, x: Tensor) -> Tensor:
-        stddev = minibatch_stddev(x, self.group_size) if self.fixed is None else self.fixed.expand(x.shape[0])
+    def forward(self, x: Tensor, first_samples: int | None = None) -> Tensor:
+        """With `first_samples`, no group holds both one of that many samples and one of the rest."""
+        if self.fixed is not None:
+            stddev = self.fixed.expand(x.shape[0])
+        elif first_samples is None:
+            stddev = minibatch_stddev(x, self.group_size)
+        else:
+            stddev = torch.cat([minibatch_stddev(part, self.group_size) for part in x.tensor_split([first_samples])])
         return torch.cat([x, stddev.to(x.dtype)[:, None, None, None].expand(-1, 1, *x.shape[2:])], 1)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv_transpose2d, pad
 
 from fastmcl.layers.batch_norm import norm_in_groups, triton_batch_norm
+from fastmcl.layers.switched import Switched
 
 PADDED_CHANNELS = 4
 """NVIDIA's guide to convolutional layers gives this as enough for tensor cores in a first layer of stride 2."""
@@ -36,10 +37,8 @@ def padded_convolution(x: Tensor, layer: Any) -> Tensor:
     return y if layer.bias is None else y + layer.bias.to(y.dtype)[:, None, None]
 
 
-class FusedSequential(nn.Sequential):
-    triton_norm = False
-    """In training, run each BatchNorm and the ReLU or leaky ReLU after it as one op."""
-    pad_channels = False
+class FusedSequential(nn.Sequential, Switched):
+    """With `triton_norm`, training runs each BatchNorm and the ReLU or leaky ReLU after it as one op."""
 
     def forward(self, x: Tensor, first_samples: int | None = None) -> Tensor:
         """With `first_samples`, that many samples and the rest each get their own BatchNorm statistics."""

@@ -1,14 +1,14 @@
-"""StyleGAN2's building blocks: layers with an equalised learning rate, and filtered resampling."""
+"""StyleGAN2's layers with an equalised learning rate, and its activation."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv_transpose2d, hardtanh, leaky_relu, linear
+from torch.nn.functional import conv2d, hardtanh, leaky_relu, linear
 from torch.nn.utils.parametrize import register_parametrization
 
-TAPS = (1.0, 3.0, 3.0, 1.0)
+from fastmcl.layers.low_pass import TAPS as TAPS
 
 
 def activate(x: Tensor, gain: float = 1.0, clamp: float = 0.0) -> Tensor:
@@ -52,38 +52,3 @@ def equalise(layer: Any) -> None:
     nn.init.normal_(layer.weight)
     nn.init.zeros_(layer.bias)
     register_parametrization(layer, "weight", _Gain())
-
-
-class _Filtering(torch.autograd.Function):
-    """Its own adjoint is its derivative. PyTorch's second derivative of a depthwise convolution loops over channels."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel: Tensor, stride: int, padding: int, transposed: bool) -> Tensor:
-        ctx.save_for_backward(kernel)
-        ctx.adjoint = stride, padding, not transposed
-        convolve = conv_transpose2d if transposed else conv2d
-        with torch.autocast(x.device.type, enabled=False):
-            if stride == 1 and transposed:  # The kernel is symmetric, and the plain convolution is faster.
-                convolve, padding = conv2d, len(TAPS) - 1 - padding
-            return convolve(x, kernel.to(x.dtype), None, stride, padding, groups=len(kernel))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Filtering.apply(grad, *ctx.saved_tensors, *ctx.adjoint), None, None, None, None
-
-
-class LowPass(nn.Module):
-    """The [1, 3, 3, 1] filter on each channel. With a stride of 2 it halves an even side, or transposed doubles it."""
-
-    kernel: Tensor
-
-    def __init__(
-        self, channels: int, padding: int, gain: float = 1.0, stride: int = 1, transposed: bool = False
-    ) -> None:
-        super().__init__()
-        taps = torch.tensor(TAPS) / sum(TAPS)
-        self.register_buffer("kernel", (gain * taps.outer(taps)).repeat(channels, 1, 1, 1), persistent=False)
-        self.settings = stride, padding, transposed
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _Filtering.apply(x, self.kernel, *self.settings)

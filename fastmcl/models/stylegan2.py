@@ -1,16 +1,20 @@
 """StyleGAN2 (Karras et al., 2020): the skip generator and the residual discriminator."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv_transpose2d, embedding, rms_norm
+from torch.nn.functional import embedding, rms_norm
 
 from fastmcl.config.stylegan2 import StyleGan2Settings
 from fastmcl.errors import UserError
+from fastmcl.layers.low_pass import LowPass
 from fastmcl.layers.minibatch_stddev import MinibatchStdDev
-from fastmcl.models.equalised import Conv, Linear, LowPass, activate, equalise
+from fastmcl.layers.switched import Switched
+from fastmcl.models.equalised import Conv, Linear, activate, equalise
 from fastmcl.models.grid import GridSizes, base_grid
+from fastmcl.models.modulated import ModulatedConv, Modulation, modulations, per_channel
 from fastmcl.models.registry import ModelSpec, register_model
 from fastmcl.models.stylegan2_transfer import Inheritance, Weights, inherit_discriminator, inherit_generator
 
@@ -36,37 +40,6 @@ def channels_by_side(size: int, width: int, wide_up_to: int) -> dict[int, int]:
     return {2**p: max(1, min(width, width * wide_up_to // 2**p)) for p in range(2, size.bit_length())}
 
 
-def _per_channel(values: Tensor, like: Tensor) -> Tensor:
-    return values.to(like.dtype)[..., None, None]
-
-
-class ModulatedConv(nn.Module):
-    """Each sample's own weights, computed by scaling its input and output round one shared convolution."""
-
-    def __init__(
-        self, latent: int, inputs: int, outputs: int, kernel: int, *, demodulate: bool, up: bool = False
-    ) -> None:
-        super().__init__()
-        self.affine = Linear(latent, inputs, bias=1.0)
-        self.weight = nn.Parameter(torch.randn(outputs, inputs, kernel, kernel))
-        self.gain, self.demodulate = 1 / math.sqrt(inputs * kernel**2), demodulate
-        self.low_pass = LowPass(outputs, padding=1, gain=4.0) if up else None
-
-    def forward(self, x: Tensor, style: Tensor) -> Tensor:
-        weight = self.weight * self.gain
-        with torch.autocast(x.device.type, enabled=False):
-            scales = self.affine(style)
-            if self.demodulate:
-                scales = scales / scales.detach().abs().amax(1, keepdim=True)  # It cancels below, and spares fp16.
-                inverse_norms = (scales.square() @ weight.square().sum((2, 3)).T + 1e-8).rsqrt()
-        x = x * _per_channel(scales, x)
-        if self.low_pass is None:
-            x = conv2d(x, weight, padding=weight.shape[2] // 2)
-        else:
-            x = self.low_pass(conv_transpose2d(x, weight.transpose(0, 1), stride=2))
-        return x * _per_channel(inverse_norms, x) if self.demodulate else x
-
-
 class _StyledLayer(nn.Module):
     fixed_noise: Tensor
 
@@ -76,14 +49,14 @@ class _StyledLayer(nn.Module):
         self.noise_strength, self.bias = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(outputs))
         self.register_buffer("fixed_noise", torch.randn(grid))
 
-    def forward(self, x: Tensor, style: Tensor, fresh_noise: bool) -> Tensor:
-        x = self.conv(x, style)
+    def forward(self, x: Tensor, modulation: Modulation, fresh_noise: bool) -> Tensor:
+        x = self.conv(x, modulation)
         noise = (
             torch.randn(x.shape[0], 1, *x.shape[2:], dtype=self.bias.dtype, device=x.device)
             if fresh_noise
             else self.fixed_noise
         )
-        return activate(x + (noise * self.noise_strength).to(x.dtype) + _per_channel(self.bias, x), clamp=self.clamp)
+        return activate(x + (noise * self.noise_strength).to(x.dtype) + per_channel(self.bias, x), clamp=self.clamp)
 
 
 class _Stage(nn.Module):
@@ -96,13 +69,15 @@ class _Stage(nn.Module):
         self.to_image = ModulatedConv(latent, outputs, channels, 1, demodulate=False)
         self.bias = nn.Parameter(torch.zeros(channels))
 
-    def forward(self, x: Tensor, styles: tuple[Tensor, ...], fresh_noise: bool) -> tuple[Tensor, Tensor]:
-        for layer, style in zip(self.layers, styles, strict=False):
-            x = layer(x, style, fresh_noise)
-        return x, self.to_image(x, styles[len(self.layers)]) + self.bias[:, None, None]
+    def forward(
+        self, x: Tensor, of_layers: list[Modulation], of_image: Modulation, fresh_noise: bool
+    ) -> tuple[Tensor, Tensor]:
+        for layer, modulation in zip(self.layers, of_layers, strict=False):
+            x = layer(x, modulation, fresh_noise)
+        return x, self.to_image(x, of_image) + self.bias[:, None, None]
 
 
-class Generator(nn.Module):
+class Generator(Switched):
     w_avg: Tensor
     """The mean style, or a row for each class. `truncate` measures it."""
 
@@ -184,10 +159,13 @@ class Generator(nn.Module):
         return torch.where(later & (torch.rand(shape, device=device) < self.mixing), second, first)
 
     def synthesise(self, styles: Tensor, fresh_noise: bool = True) -> Tensor:
-        by_layer = styles.unbind(1)
-        x, image = self.stages[0](self.constant.expand(styles.shape[0], -1, -1, -1), by_layer, fresh_noise)
-        for index in range(1, len(self.stages)):
-            x, detail = self.stages[index](x, by_layer[2 * index - 1 :], fresh_noise)
+        stages: list[Any] = list(self.stages)
+        convolutions = [layer.conv for stage in stages for layer in stage.layers]
+        of_layers = modulations(convolutions, styles[:, :-1], self.batch_styles)
+        of_images = modulations([stage.to_image for stage in stages], styles[:, 1::2], self.batch_styles)
+        x, image = stages[0](self.constant.expand(styles.shape[0], -1, -1, -1), of_layers, of_images[0], fresh_noise)
+        for index in range(1, len(stages)):
+            x, detail = stages[index](x, of_layers[2 * index - 1 :], of_images[index], fresh_noise)
             image = self.upsample(image) + detail
         return image
 
@@ -209,6 +187,8 @@ class _Block(nn.Module):
 
 
 class Discriminator(nn.Module):
+    takes_joint_batch = True
+
     def __init__(
         self,
         channels: int,
@@ -237,9 +217,10 @@ class Discriminator(nn.Module):
     def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Inheritance:
         return inherit_discriminator(self.state_dict(), self.resolutions, trained, resolutions(*sample[1:]))
 
-    def forward(self, images: Tensor, classes: Tensor | None = None) -> Tensor:
+    def forward(self, images: Tensor, classes: Tensor | None = None, first_samples: int | None = None) -> Tensor:
+        """With `first_samples`, that many images and the rest each get their own minibatch deviation."""
         x = self.blocks(activate(self.from_image(images), clamp=self.clamp))
-        x = activate(self.conv(self.minibatch_stddev(x)), clamp=self.clamp)
+        x = activate(self.conv(self.minibatch_stddev(x, first_samples)), clamp=self.clamp)
         features = activate(self.dense(x.permute(0, 2, 3, 1).flatten(1)), clamp=self.clamp)
         if self.projection is None:
             return features
@@ -252,7 +233,14 @@ class Discriminator(nn.Module):
 @register_model(
     "stylegan2",
     sizes=GridSizes(32, 1024),
-    settings=("model.conditional", "penalty.generator_lcnn", "penalty.path_length", "stylegan2.freeze_d"),
+    settings=(
+        "model.conditional",
+        "penalty.generator_lcnn",
+        "penalty.path_length",
+        "stylegan2.freeze_d",
+        "engine.batch_styles",
+        "engine.triton_filter",
+    ),
     tuned=True,
     prepare_head=equalise,
 )

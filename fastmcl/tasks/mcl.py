@@ -44,7 +44,7 @@ class MclGan(Adversarial):
         return (labels.repeat(math.ceil(count / len(labels)))[:count],)
 
     def features(self, real: tuple[Tensor, ...], fake: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """The body's features of the real and the fake inputs, which never share BatchNorm's statistics."""
+        """The body's features of the real and the fake inputs, which never share a batch's statistics."""
         if not self.joint_batch:
             return self.body(*real), self.body(*fake)
         sizes = [len(real[0]), len(fake[0])]

@@ -1,16 +1,20 @@
 """Deciding every "auto" among the engine's settings, for one device."""
 
+import warnings
+
 import torch
 
 from fastmcl.config import Config
 from fastmcl.devices import fast_precision
 from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import UserError
-from fastmcl.loss.functional import uses_triton
+from fastmcl.loss.backend import uses_triton
 from fastmcl.tasks.task import task_for
-from fastmcl.triton_support import check_runnable, is_triton_card
+from fastmcl.triton_support import check_runnable, has_triton, is_triton_card, missing_toolchain
 
-ABLATED = ("triton_norm", "triton_adam", "joint_batch", "pad_channels")
+ABLATED = (
+    "triton_norm", "triton_adam", "joint_batch", "pad_channels", "batch_orthogonal", "triton_filter", "batch_styles",
+)  # fmt: skip
 """The fast paths that have yet to show on a card that they pay."""
 
 
@@ -19,21 +23,26 @@ def _decided(switch: bool | str, auto: bool) -> bool:
 
 
 def decide_tuning(config: Config, device: torch.device) -> Tuning:
-    engine, has_triton = config.engine, is_triton_card(device)
+    engine, launches, on_gpu = config.engine, has_triton(device), device.type == "cuda"
     family = task_for(config).family
     channels_last = engine.channels_last and family.tuned  # Many networks call `view`, which that layout breaks.
     precision: str = engine.precision
     if precision == "auto":  # Sixteen bits would round the points' coordinates.
         precision = "fp32" if family.points else fast_precision(device)
-    triton = uses_triton(config.loss.backend, device)
-    triton_norm = _decided(engine.triton_norm, has_triton and channels_last)
-    triton_adam = _decided(engine.triton_adam, has_triton and engine.fused_adam)
-    compiled = _decided(engine.compile, has_triton)
+    with warnings.catch_warnings(action="ignore"):  # The op's one warning of a missing compiler; `notes` has it.
+        triton = uses_triton(config.loss.backend, device)
+    triton_norm = _decided(engine.triton_norm, launches and channels_last)
+    triton_adam = _decided(engine.triton_adam, launches and engine.fused_adam)
+    triton_filter = _decided(
+        engine.triton_filter, launches and channels_last and "engine.triton_filter" in family.settings
+    )
+    compiled = _decided(engine.compile, launches)
     for setting, needs_triton in {
         "loss.backend": triton,
         "engine.triton_norm": triton_norm,
         "engine.triton_adam": triton_adam,
-        "engine.compile": compiled and device.type == "cuda",
+        "engine.triton_filter": triton_filter,
+        "engine.compile": compiled and on_gpu,
     }.items():
         try:
             if needs_triton:
@@ -42,10 +51,12 @@ def decide_tuning(config: Config, device: torch.device) -> Tuning:
             raise UserError(f"{setting}: {error}") from error
 
     # Only a fused Adam can skip an overflowed fp16 step without asking the host.
-    capturable = device.type == "cuda" and (engine.fused_adam or triton_adam or precision != "fp16")
+    capturable = on_gpu and (engine.fused_adam or triton_adam or precision != "fp16")
     if engine.cuda_graph is True and not capturable:
         raise UserError("engine.cuda_graph needs a CUDA device, and with fp16 it needs engine.fused_adam")
-    tensor_cores = device.type == "cuda" and precision != "fp32" and channels_last
+    tensor_cores = on_gpu and precision != "fp32" and channels_last
+    orthogonalises = config.optimizer.orthogonalise != "none"
+    missing = missing_toolchain() if is_triton_card(device) else None
     return Tuning(
         device=device,
         triton=triton,
@@ -59,5 +70,9 @@ def decide_tuning(config: Config, device: torch.device) -> Tuning:
         weight_copies=family.tuned,
         joint_batch=_decided(engine.joint_batch, triton_norm),  # PyTorch's BatchNorm would split and join it again.
         pad_channels=_decided(engine.pad_channels, tensor_cores and compiled),  # Compiled, padding is nearly free.
+        batch_orthogonal=_decided(engine.batch_orthogonal, on_gpu and compiled and orthogonalises),
+        triton_filter=triton_filter,
+        batch_styles=_decided(engine.batch_styles, on_gpu and compiled and "engine.batch_styles" in family.settings),
         deterministic=engine.deterministic,
+        notes=(f"the Triton kernels and torch.compile are off, so training is slower. {missing}",) if missing else (),
     )

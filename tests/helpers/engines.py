@@ -13,7 +13,10 @@ from fastmcl.training.tuning import ABLATED, decide_tuning
 from helpers.commands import blobs, small_settings
 
 PLAIN = {"engine.precision": "fp32", "engine.compile": False, "engine.cuda_graph": False}
-EVERY_KERNEL = {"loss.backend": "triton", **{f"engine.{switch}": True for switch in ABLATED}}
+STYLEGAN2_PATHS = {"engine.triton_filter": True, "engine.batch_styles": True}
+EVERY_KERNEL = {"loss.backend": "triton"} | {
+    key: True for switch in ABLATED if (key := f"engine.{switch}") not in STYLEGAN2_PATHS
+}
 NO_KERNELS = {"loss.backend": "torch", **{f"engine.{switch}": False for switch in ABLATED}}
 
 DEFAULT_TERMS = {"loss.beta_g": 1.0, "loss.beta_load": 0.5, "train.ema": 0.999}

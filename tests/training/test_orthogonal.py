@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastmcl.engine.orthogonal import is_orthogonalised, orthogonalised
 from helpers.engines import PLAIN, tiny_engine
@@ -23,6 +24,24 @@ def test_the_iteration_acts_on_the_singular_values_alone(shape, precision, error
     (found,) = orthogonalised([gradient], [weight], 0.3, precision)
     expected = by_singular_values(gradient, weight, 0.3)
     assert (found - expected).norm() <= error * expected.norm()
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("bf16", 0.1)])
+def test_batching_changes_no_gradient(precision, error, device):
+    gradients, weights = zip(*(random_pair(shape, device) for shape in [*SHAPES, (12, 12)]), strict=True)
+    gradients = [gradient * 100.0**place for place, gradient in enumerate(gradients)]
+    found = orthogonalised(gradients, weights, 0.3, precision, batched=True)
+    for result, gradient, weight in zip(found, gradients, weights, strict=True):
+        expected = by_singular_values(gradient, weight, 0.3)
+        assert (result - expected).norm() <= error * expected.norm()
+
+
+def test_batching_shares_the_small_products_and_pads_nothing_to_a_large_one():
+    gradients = [torch.empty(shape, device="meta") for shape in [(48, 64), (1024, 8192), (128, 1024), (10, 4096)]]
+    with FlopCounterMode(display=False) as flops:
+        orthogonalised(gradients, gradients, 0.0, "bf16", batched=True)
+    batched = flops.get_flop_counts()["Global"][torch.ops.aten.bmm]
+    assert batched == 3 * 3 * 2 * 128 * 128 * (4096 + 128 + 4096)
 
 
 def test_it_evens_out_the_singular_values_and_keeps_the_norm():

@@ -11,10 +11,12 @@ from torch.nn.functional import conv2d, conv_transpose2d
 from fastmcl import LossConfig, MCLHead, load_generator
 from fastmcl.config_files import build_config, load_config, read_settings
 from fastmcl.engine.second_order import TracedLoss
+from fastmcl.layers.low_pass import LowPass
 from fastmcl.layers.minibatch_stddev import MinibatchStdDev
 from fastmcl.models import dcgan
-from fastmcl.models.equalised import LowPass, equalise
-from fastmcl.models.stylegan2 import Discriminator, Generator, ModulatedConv, channels_by_side
+from fastmcl.models.equalised import equalise
+from fastmcl.models.modulated import ModulatedConv
+from fastmcl.models.stylegan2 import Discriminator, Generator, channels_by_side
 from fastmcl.tasks.adversarial import lazy_phase
 from fastmcl.tasks.penalties import PathLength, path_lengths, r1_penalty
 from helpers.commands import SMALL_MODELS, settings
@@ -130,12 +132,29 @@ def test_modulated_convolution_against_its_per_sample_definition(kernel, demodul
             expected.append(conv2d(enlarged[:, None], torch.tensor(4 * TAPS)[None, None], padding=1)[:, 0])
         else:
             expected.append(conv2d(sample, weight, padding=kernel // 2))
-    found, expected, parameters = layer(x, styles), torch.stack(expected), list(layer.parameters())
+    found, expected, parameters = layer(x, layer.modulation(styles)), torch.stack(expected), list(layer.parameters())
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6)
     upstream = torch.randn_like(found)
     torch.testing.assert_close(
         *(torch.autograd.grad(y, parameters, upstream) for y in (found, expected)), rtol=1e-5, atol=1e-5
     )
+
+
+def test_batched_styles_give_the_same_images_and_gradients():
+    generator = Generator(6, 3, {4: 8, 8: 5, 16: 3}, 1, 0.9).double()
+    styles, results = torch.randn(2, 6, 6, dtype=torch.float64, requires_grad=True), []
+    for generator.batch_styles in (False, True):
+        images = generator.synthesise(styles, fresh_noise=False)
+        (first,) = torch.autograd.grad(images.square().sum(), styles, create_graph=True)
+        results.append([images, first, *torch.autograd.grad(first.square().sum(), [*generator.stages.parameters()])])
+    torch.testing.assert_close(*results)
+
+
+def test_a_joint_batch_keeps_the_minibatch_deviations_apart():
+    body, (real, fake) = Discriminator(3, {4: 4, 8: 4}).double(), torch.randn(10, 3, 8, 8).double().split([4, 6])
+    apart = torch.cat([body(real), body(fake)])
+    torch.testing.assert_close(body(torch.cat([real, fake]), first_samples=4), apart)
+    assert not torch.allclose(body(torch.cat([real, fake])), apart)
 
 
 @pytest.mark.parametrize(

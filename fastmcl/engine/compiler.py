@@ -1,0 +1,39 @@
+"""torch.compile as the engine uses it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fastmcl.engine.failures import blaming_fairly, explaining_compilation
+from fastmcl.engine.tuning import Tuning
+
+INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+"""Mix-order reductions have given silently wrong gradients (pytorch issues 190796 and 193061)."""
+
+
+def compiled(function: Callable[..., Any], tuning: Tuning, deterministic: bool = False) -> Callable[..., Any]:
+    """Make its first call under `compiling`."""
+    if not tuning.compile:
+        return function
+    options = INDUCTOR_OPTIONS | {"deterministic": deterministic or tuning.deterministic}
+    return blaming_fairly(torch.compile(function, fullgraph=True, dynamic=False, options=options), function)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """The compiler's process-wide settings, and the advice when it fails."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
+
+    with (
+        explaining_compilation(),
+        # Each run compiles the same functions anew, so a script's ninth would pass torch's limit on recompiling.
+        dynamo.patch(recompile_limit=dynamo.accumulated_recompile_limit),
+        # One graph a phase: splitting it at DDP's buckets would gain nothing for networks this small.
+        dynamo.patch(optimize_ddp=False),
+        # As in eager code. Otherwise a product that a network keeps in fp32 gets 16-bit gradients.
+        autograd.patch(backward_pass_autocast="off"),
+    ):
+        yield
