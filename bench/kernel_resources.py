@@ -23,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 from fastmcl.loss import fused
 from fastmcl_kernels import adam, launch_norm_backward, launch_norm_forward
+from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -134,8 +135,8 @@ def launch_norm(shape: tuple[int, ...], first_samples: int, dtype: torch.dtype) 
 
 def launch_optimizer(sizes: list[int], dtype: torch.dtype) -> None:
     """The first tensor has no gradient, and the second a 16-bit copy unless `dtype` is fp32."""
-    flat, scalar = empty((2**24,)), empty(())
-    state = adam.FlatState(flat, flat, flat, flat, flat, None if dtype == torch.float32 else flat.to(dtype))
+    flat, steps, scalar = empty((2**24,)), empty((2**24 // LAUNCH_SETTINGS["adam"]["block"],)), empty(())
+    state = adam.FlatState(flat, flat, flat, steps, flat, None if dtype == torch.float32 else flat.to(dtype))
     slots = [adam.Slot(1024 * index, size, True, index == 1) for index, size in enumerate(sizes)]
     gradients = [None, empty((sizes[1],), dtype), *(empty((size,)) for size in sizes[2:])]
     scaling = {"grad_scale": scalar, "found_inf": scalar, "lr_scale": scalar} if dtype == torch.float16 else {}
@@ -147,6 +148,7 @@ def launch_optimizer(sizes: list[int], dtype: torch.dtype) -> None:
 LAUNCHES: dict[str, Callable[[torch.dtype], None]] = {
     **{name: partial(launch_loss, case) for name, case in CASES.items()},
     "norm": partial(launch_norm, (192, 128, 16, 16), 64),
+    "norm-narrow": partial(launch_norm, (128, 64, 32, 32), 128),
     "norm-smallest": partial(launch_norm, (2, 1, 1, 1), 2),
     "norm-largest": partial(launch_norm, (1024, 64, 256, 256), 1024),
     "adam": partial(launch_optimizer, [512, 2**21, 2**19, 256, 10, 1]),

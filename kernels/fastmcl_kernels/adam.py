@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 from fastmcl_kernels.tiles import ceil_div, narrow
 
-BLOCK = 2048
+BLOCK = LAUNCH_SETTINGS["adam"]["block"]
 
 
 class FlatState(NamedTuple):
@@ -161,9 +162,9 @@ def launch_adam(
     found_inf: Tensor | None = None,
 ) -> None:
     """Update the tensors in `slots` in place. `adam_kernel` explains the arguments."""
-    first_programs = [0]
+    block, first_programs = len(state.weights) // len(state.steps), [0]
     for slot in slots:
-        first_programs.append(first_programs[-1] + ceil_div(slot.size, BLOCK))
+        first_programs.append(first_programs[-1] + ceil_div(slot.size, block))
     first_blocks, sizes, averaged, copied = (tuple(map(int, column)) for column in zip(*slots, strict=True))
     trained = tuple(int(gradient is not None) for gradient in gradients)
     # Triton 3.6 cannot compile a tuple that holds None, so a tensor that is never read stands in.
@@ -171,5 +172,5 @@ def launch_adam(
     adam_kernel[(first_programs[-1],)](
         pointers, *state, adam, lr_scale, grad_scale, found_inf, train_step, float(average_ramp), 1.0 - average_decay,
         FIRST_PROGRAMS=tuple(first_programs), FIRST_BLOCKS=first_blocks, SIZES=sizes, AVERAGED=averaged, COPIED=copied,
-        TRAINED=trained, BLOCK=BLOCK, num_warps=8,
+        TRAINED=trained, BLOCK=block, num_warps=LAUNCH_SETTINGS["adam"]["warps"],
     )  # fmt: skip

@@ -15,12 +15,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmcl_kernels.tiles import FULL_GRID, ceil_div, narrow, power_of_two
+from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
+from fastmcl_kernels.tiles import ceil_div, narrow, power_of_two
 
-TILE_CELLS = 4096
-WIDEST_TILE = 32
-# Every program of the second launch reads all of its group's partial sums, so they stay few.
-MAX_PARTS = 64
+SECTOR_CHANNELS = 16
+"""In 16 bits, a narrower tile would use only part of each 32-byte sector that it reads."""
 
 
 class Split(NamedTuple):
@@ -295,33 +294,35 @@ def norm_backward_kernel(
 class _Plan:
     """The tiles and grids for one `[N, C, H, W]` activation whose first `first_samples` form a group."""
 
-    def __init__(self, x: Tensor, first_samples: int) -> None:
+    def __init__(self, x: Tensor, first_samples: int, settings: dict[str, int]) -> None:
         samples, self.channels, height, width = x.shape
         self.rows, self.first_rows = samples * height * width, first_samples * height * width
         self.groups = 1 if first_samples == samples else 2
-        self.block_c = min(WIDEST_TILE, max(2, power_of_two(self.channels)))
-        self.block_r = TILE_CELLS // self.block_c
+        self.warps = settings["warps"]
+        # Every program of the second launch reads all of its group's partial sums, so a block of channels has few
+        # parts. It takes two blocks to fill a GPU.
+        padded = max(2, power_of_two(self.channels))
+        self.block_c = min(settings["tile_channels"], padded, max(SECTOR_CHANNELS, padded // 2))
+        self.block_r = settings["tile_cells"] // self.block_c
         self.channel_blocks = ceil_div(self.channels, self.block_c)
-        programs = ceil_div(FULL_GRID, self.channel_blocks)
-        self.reducing, self.rewriting = self._split(min(programs, MAX_PARTS)), self._split(programs)
-        self.block_p = max(2, power_of_two(max(self.reducing.first_programs, self._second_parts())))
+        self.reducing = self._split(settings["reducing_programs"], settings["partial_cells"] // self.block_c)
+        self.rewriting = self._split(settings["rewriting_programs"], self.rows)
+        first_parts = self.reducing.first_programs
+        self.block_p = max(2, power_of_two(max(first_parts, self.reducing.programs - first_parts)))
 
-    def _second_parts(self) -> int:
-        return self.reducing.programs - self.reducing.first_programs
-
-    def _split(self, most_programs: int) -> Split:
-        """`most_programs` is for the larger group. Tile counts are powers of two, to keep recompiles rare."""
-        sizes = self.first_rows, self.rows - self.first_rows
-        rows_each = self.block_r * power_of_two(ceil_div(max(sizes), self.block_r * most_programs))
-        first, second = (ceil_div(size, rows_each) for size in sizes)
-        return Split(self.rows, self.first_rows, first, first + second, rows_each)
+    def _split(self, grid_size: int, most_in_a_group: int) -> Split:
+        tiles = [ceil_div(size, self.block_r) for size in (self.first_rows, self.rows - self.first_rows)]
+        programs = max(1, grid_size // self.channel_blocks)
+        tiles_each = max(ceil_div(sum(tiles), programs), ceil_div(max(tiles), most_in_a_group))
+        first, second = (ceil_div(count, tiles_each) for count in tiles)
+        return Split(self.rows, self.first_rows, first, first + second, tiles_each * self.block_r)
 
     def grid(self, split: Split) -> tuple[int, int]:
         return split.programs, self.channel_blocks
 
     def options(self, split: Split) -> dict[str, int]:
         tiles = split.rows_each // self.block_r
-        return {"TILES": tiles, "BLOCK_R": self.block_r, "BLOCK_C": self.block_c, "num_warps": 8}
+        return {"TILES": tiles, "BLOCK_R": self.block_r, "BLOCK_C": self.block_c, "num_warps": self.warps}
 
     def partials(self, x: Tensor) -> Tensor:
         return x.new_empty((self.reducing.programs, 2, self.channels), dtype=torch.float32)
@@ -340,7 +341,7 @@ def launch_norm_forward(
     negative_slope: float,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the statistics that the backward needs. `x` is channels-last, and the rest contiguous."""
-    plan = _Plan(x, first_samples)
+    plan = _Plan(x, first_samples, LAUNCH_SETTINGS["norm_forward"])
     y, partials = torch.empty_like(x, memory_format=torch.channels_last), plan.partials(x)
     statistics = x.new_empty((plan.groups, 2, plan.channels), dtype=torch.float32)
     norm_moments_kernel[plan.grid(plan.reducing)](
@@ -364,7 +365,7 @@ def launch_norm_backward(
     negative_slope: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of the input, the weight and the bias. `x` and `grad_y` are channels-last."""
-    plan = _Plan(x, first_samples)
+    plan = _Plan(x, first_samples, LAUNCH_SETTINGS["norm_backward"])
     partials, grad_x = plan.partials(x), torch.empty_like(x, memory_format=torch.channels_last)
     grad_weight, grad_bias = torch.empty_like(weight), torch.empty_like(bias)
     inputs = x, grad_y, weight, bias, statistics, partials

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 from fastmcl_kernels.tiles import (
-    FULL_GRID,
     Layout,
     Rows,
     addresses,
@@ -24,8 +24,7 @@ from fastmcl_kernels.tiles import (
     tile_indices,
 )
 
-# Up to here a program walks every row itself, which saves the launches that add partial weight gradients.
-SINGLE_GROUP_ROWS = 512
+FEW_ROWS = 512
 
 
 class Gradients(NamedTuple):
@@ -258,12 +257,13 @@ def launch_gradients(
 
     # Tiles shrink as M grows, to keep the accumulators in registers: bench/kernel_resources.py shows the spills.
     block_m = max(16, power_of_two(heads))
-    block_n = max(16, (512 if dtype == torch.float32 else 1024) // block_m)
+    settings = LAUNCH_SETTINGS["gradients_few_rows" if rows <= FEW_ROWS else "gradients_many_rows"]
+    block_n = max(16, settings["tile_cells"] // (2 if dtype == torch.float32 else 1) // block_m)
     width = 1 if weight is None else weight.shape[1]
-    widest = 128 if rows > SINGLE_GROUP_ROWS and dtype != torch.float32 else 64
-    block_f = max(16, min(widest, (4096 if dtype == torch.float32 else 8192) // block_m, power_of_two(width)))
+    widest = min(64, 4096 // block_m) if dtype == torch.float32 else 8192 // block_m
+    block_f = max(16, min(settings["tile_features"], widest, power_of_two(width)))
     blocks = ceil_div(width, block_f)
-    most_groups = 1 if rows <= SINGLE_GROUP_ROWS else ceil_div(FULL_GRID, blocks)
+    most_groups = ceil_div(settings["programs"], blocks)
     groups, ranked_tiles, plain_tiles = partition_tiles(ranked, plain, block_n, most_groups)
 
     weight_grad, bias_grad = _group_buffer(weight, wanted[2], groups), _group_buffer(bias, wanted[3], groups)
@@ -273,7 +273,7 @@ def launch_gradients(
         logit_grads, plain_offset, None if ranked.data is None else log_probs, share_stats,
         inverse_tau, heads, width,
         RANKED_TILES=ranked_tiles, PLAIN_TILES=plain_tiles, BLOCK_N=block_n, BLOCK_F=block_f, BLOCK_M=block_m,
-        num_warps=4 if block_m <= 32 and block_f <= 64 else 8, num_stages=2,
+        num_warps=settings["warps"] if block_m <= 32 else 8, num_stages=settings["stages"],
     )  # fmt: skip
     return Gradients(
         ranked_grad, plain_grad, _add_groups(weight_grad, weight, groups), _add_groups(bias_grad, bias, groups)

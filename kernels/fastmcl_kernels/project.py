@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 from fastmcl_kernels.tiles import (
     Layout,
     Rows,
@@ -16,9 +17,7 @@ from fastmcl_kernels.tiles import (
     tile_indices,
 )
 
-# One program adds up the splits of a small batch, so their number stays low.
-MAX_SPLITS = 8
-ENOUGH_PROGRAMS = 128
+MANY_ROWS = 2048
 
 
 @triton.jit
@@ -106,20 +105,21 @@ def launch_project(ranked: Rows, plain: Rows, weight: Tensor, dtype: torch.dtype
     heads, width = weight.shape
     rows = ranked.layout.rows + plain.layout.rows
     block_m = max(16, power_of_two(heads))
-    block_n = 64 if rows >= 2048 else 16
+    settings = LAUNCH_SETTINGS["project_many_rows" if rows >= MANY_ROWS else "project_few_rows"]
+    block_n = settings["tile_rows"]
     # The weight tile is the largest thing in shared memory, and fp32 products unroll into scalar instructions.
-    widest = 32 if dtype == torch.float32 else min(256 if block_n == 16 else 128, 8192 // block_m)
+    widest = 32 if dtype == torch.float32 else min(settings["tile_features"], 8192 // block_m)
     block_f = max(16, min(widest, power_of_two(width)))
 
     tiles = ceil_div(ranked.layout.rows, block_n) + ceil_div(plain.layout.rows, block_n)
     blocks = ceil_div(width, block_f)
-    steps = ceil_div(blocks, min(MAX_SPLITS, ceil_div(ENOUGH_PROGRAMS, tiles)))
+    steps = ceil_div(blocks, min(settings["most_splits"], ceil_div(settings["programs"], tiles)))
     splits = ceil_div(blocks, steps)
 
     logits = torch.empty((splits, rows, heads), dtype=torch.float32, device=weight.device)
     project_kernel[(tiles, splits)](
         *ranked, *plain, *Rows.of(weight), width, logits, rows * heads, ranked.layout.rows * heads,
         STEPS=steps, BLOCK_N=block_n, BLOCK_F=block_f, BLOCK_M=block_m,
-        num_warps=4 if block_m <= 64 else 8, num_stages=3,
+        num_warps=settings["warps"] if block_m <= 64 else 8, num_stages=settings["stages"],
     )  # fmt: skip
     return logits

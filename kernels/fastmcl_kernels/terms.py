@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 from fastmcl_kernels.pointwise import KINDS, expert_loss, fake_loss, soft_loss, softplus, top_heads
 from fastmcl_kernels.tiles import (
-    FULL_GRID,
     Layout,
     Rows,
     addresses,
@@ -23,8 +23,7 @@ from fastmcl_kernels.tiles import (
     tile_indices,
 )
 
-TILE_CELLS = 1024
-SINGLE_PROGRAM_CELLS = 4096
+FEW_CELLS = 4096
 
 # Slots of the `terms` vector.
 EXPERT, FAKE, NON_EXPERT, BALANCE, SPARSITY, LCNN_REAL, LCNN_FAKE, LOAD = (tl.constexpr(slot) for slot in range(8))
@@ -415,9 +414,9 @@ def launch_terms(
         return torch.empty(shape, dtype=torch.float32, device=device)
 
     block_m = max(2, power_of_two(heads))
-    block_n = TILE_CELLS // block_m
-    most_programs = 1 if rows * block_m <= SINGLE_PROGRAM_CELLS else FULL_GRID
-    programs, ranked_tiles, plain_tiles = partition_tiles(ranked, plain, block_n, most_programs)
+    settings = LAUNCH_SETTINGS["terms_few_rows" if rows * block_m <= FEW_CELLS else "terms_many_rows"]
+    block_n = settings["tile_cells"] // block_m
+    programs, ranked_tiles, plain_tiles = partition_tiles(ranked, plain, block_n, settings["programs"])
     partials = empty(programs, 3 * block_m + SLOTS.value) if programs > 1 else None
 
     counts = torch.empty(heads, dtype=torch.int64, device=device)
@@ -435,12 +434,15 @@ def launch_terms(
         None if labels is None else labels.contiguous(), experts,
         out.logit_grads, out.log_probs if ranked_rows else None, partials, *finish_arguments,
         KIND=kind, GENERATOR=generator, HAS_LOAD=has_load, SPLITS=splits,
-        RANKED_TILES=ranked_tiles, PLAIN_TILES=plain_tiles, BLOCK_N=block_n, BLOCK_M=block_m, num_warps=8,
+        RANKED_TILES=ranked_tiles, PLAIN_TILES=plain_tiles, BLOCK_N=block_n, BLOCK_M=block_m,
+        num_warps=settings["warps"],
     )  # fmt: skip
     if partials is not None:
-        block_r = min(FULL_GRID, 2048 // block_m)
+        finish = LAUNCH_SETTINGS["finish"]
+        block_r = min(power_of_two(settings["programs"]), finish["tile_cells"] // block_m)
         finish_kernel[(1,)](
             partials, programs, ranked_rows, *finish_arguments, HAS_LOAD=has_load,
-            TILES=power_of_two(ceil_div(programs, block_r)), BLOCK_R=block_r, BLOCK_M=block_m, num_warps=8,
+            TILES=power_of_two(ceil_div(programs, block_r)), BLOCK_R=block_r, BLOCK_M=block_m,
+            num_warps=finish["warps"],
         )  # fmt: skip
     return out

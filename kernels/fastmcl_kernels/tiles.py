@@ -9,9 +9,6 @@ from torch import Tensor
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _EMULATE_BF16 = tl.constexpr(INTERPRETED)
 
-# A constant, not the card's SM count, so that the order of every sum is the same on every card.
-FULL_GRID = 512
-
 
 class Layout(NamedTuple):
     """The shape and strides of a set of rows. Row `r` is position `r % positions` of sample `r // positions`."""

@@ -1,12 +1,20 @@
 import copy
+import math
 
 import pytest
 import torch
 from torch import nn
 
+from fastmcl.bench.check.kernels import TABLE_13_NORMS
+from fastmcl.config_files import load_config
 from fastmcl.layers.batch_norm import batch_norm_backward_op, batch_norm_op, reference_batch_norm, triton_batch_norm
 from fastmcl.layers.sequential import FusedSequential
+from fastmcl.models.dcgan import Discriminator, Generator
+from fastmcl_kernels import batch_norm as kernels
+from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 
+H100_SMS = 132
+KERNELS = [getattr(kernels, f"norm_{part}_kernel") for part in ("moments", "forward", "sums", "backward")]
 ROUNDING = {torch.float32: 2e-6, torch.bfloat16: 2**-8, torch.float16: 2**-11}
 
 
@@ -45,20 +53,44 @@ def test_against_float64(shape, slope, first_samples, dtype, device):
     assert_matches_float64(x.to(dtype), slope, first_samples)
 
 
-def test_programs_that_walk_several_tiles(device, monkeypatch):
-    monkeypatch.setattr("fastmcl_kernels.batch_norm.FULL_GRID", 4)
-    monkeypatch.setattr("fastmcl_kernels.batch_norm.MAX_PARTS", 3)
+@pytest.mark.parametrize("limit", [{"reducing_programs": 6}, {"partial_cells": 32}])
+def test_programs_that_walk_several_tiles(limit, device, monkeypatch):
+    for name in ("norm_forward", "norm_backward"):
+        monkeypatch.setitem(LAUNCH_SETTINGS, name, LAUNCH_SETTINGS[name] | limit | {"rewriting_programs": 4})
     x = torch.randn(11, 32, 13, 13, device=device) + torch.arange(11, device=device)[:, None, None, None]
     assert_matches_float64(x, 0.2, 4)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("shape", "first"), [((128, 64, 32, 32), None), ((192, 128, 16, 16), 64), ((192, 512, 4, 4), 64)]
-)
-def test_the_papers_shapes_on_a_card(shape, first):
+@pytest.mark.parametrize(("shape", "first"), [*TABLE_13_NORMS, ((128, 32, 32, 32), 128), ((130, 64, 32, 32), 130)])
+def test_every_launch_fills_an_h100(shape, first, monkeypatch):
+    grids = []
+    for kernel in KERNELS:
+        monkeypatch.setattr(kernel, "run", lambda *_, grid, **__: grids.append(grid))
+    x, vector = torch.empty(shape, device="meta"), torch.empty(shape[1], device="meta")
+    _, statistics = kernels.launch_norm_forward(x, *[vector] * 5, first, 0.1, 1e-5, 0.2)
+    kernels.launch_norm_backward(x, x, vector, vector, statistics, first, 0.2)
+    assert len(grids) == 4 and min(map(math.prod, grids)) >= H100_SMS, grids
+
+
+def test_those_are_the_shapes_of_table_13():
+    config, seen = load_config("benchmark"), set()
+    size, channels, width = config.data.size, config.data.channels, config.model.width
+    reals, fakes = config.train.batch, config.train.latent_batch
+    with torch.device("meta"):
+        generator, body = Generator(8, size, channels, width), Discriminator(size, channels, width)
+        for layer in (*generator.modules(), *body.modules()):
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.register_forward_pre_hook(lambda _, inputs: seen.add(tuple(inputs[0].shape)))
+        body(generator(torch.empty(fakes, 8)))
+        body(torch.empty(reals + fakes, channels, size, size))
+    assert {(shape, fakes if shape[0] == fakes else reals) for shape in seen} == set(TABLE_13_NORMS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "first"), TABLE_13_NORMS)
+def test_the_shapes_of_table_13(shape, first, device):
     # A slope of 1, since among millions of values one lies within rounding of the kink.
-    assert_matches_float64(torch.randn(shape, device="cuda", dtype=torch.bfloat16), 1.0, first, 2e-5)
+    assert_matches_float64(torch.randn(shape, device=device, dtype=torch.bfloat16), 1.0, first % shape[0] or None, 2e-5)
 
 
 def test_a_large_mean_costs_the_variance_no_digits(device):

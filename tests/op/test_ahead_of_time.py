@@ -29,9 +29,9 @@ def test_every_kernel_builds_and_fits(arch, dtype):
     assert list(launches("largest")) == ["project_kernel", "terms_kernel", "finish_kernel", "gradients_kernel"]
     for name in ("project_kernel", "terms_kernel", "gradients_kernel"):
         assert launches("patches")[name]["programs"] >= 256
-    for case in ("norm", "norm-smallest", "norm-largest"):
+    for case in ("norm", "norm-narrow", "norm-smallest", "norm-largest"):
         assert list(launches(case)) == [f"norm_{part}_kernel" for part in ("moments", "forward", "sums", "backward")]
-    for build in (*launches("norm").values(), launches("adam")["adam_kernel"]):
+    for build in (*launches("norm").values(), *launches("norm-narrow").values(), launches("adam")["adam_kernel"]):
         assert build["programs"] >= 256 and build["spilled_bytes"] == 0, build
     for build in builds:
         assert build["shared_bytes"] <= SHARED_BYTES, build
