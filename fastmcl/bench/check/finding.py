@@ -25,8 +25,8 @@ class Finding:
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
     """The norm of the difference over the norm of what was expected. Anything not finite counts as infinite."""
-    expected = expected.detach().double().cpu()
-    error = ((found.detach().double().cpu() - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+    expected = expected.detach().double()
+    error = ((found.detach().to(expected.device).double() - expected).norm() / expected.norm().clamp(min=1e-30)).item()
     return error if math.isfinite(error) else math.inf
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,62 +13,93 @@ from fastmcl.config import Config
 from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
 from fastmcl.engine.tuning import DTYPES, Tuning
 from fastmcl.layers.batch_norm import reference_batch_norm, triton_batch_norm
-from fastmcl.loss.config import Backend
+from fastmcl.loss.config import Backend, LossConfig
 from fastmcl.loss.functional import discriminator_loss, generator_loss
 
 Results = dict[str, Tensor]
+Pair = tuple[Results, Results]
+"""What the kernels gave, and what their reference gave."""
 FP32_ERROR = 1e-4
+NEAR = 1e-4
+HOST = torch.device("cpu")
+"""Where the references run by default, so that they take none of a small GPU's memory."""
+TABLE_13_NORMS = [
+    *(((128, 64 << stage, 32 >> stage, 32 >> stage), 128) for stage in range(4)),
+    *(((192, 64 << stage, 32 >> stage, 32 >> stage), 64) for stage in range(1, 4)),
+]
+"""Each BatchNorm input of the `benchmark` step, with the samples in its first group."""
 
 
-def _loss(config: Config, device: torch.device, dtype: torch.dtype) -> tuple[Results, Results]:
-    heads, large = config.model.heads, device.type == "cuda"
-    loss = dataclasses.replace(config.loss.to_config(), gamma=0.01, lcnn_real=0.02, lcnn_fake=0.03)
-    found: Results = {}
-    expected: Results = {}
+def _near_a_branch(logits: Tensor, experts: int) -> Tensor:
+    """The rows for which rounding could choose another expert, or the other side of the hinge."""
+    ranked = logits.sort(descending=True).values
+    gaps = torch.cat([ranked.diff()[:, experts - 1 : experts], logits.abs() - 1], dim=1)
+    return (gaps.abs() < NEAR).any(1)
+
+
+def loss_pair(
+    shape: tuple[int, int, int, int], loss: LossConfig, device: torch.device, dtype: torch.dtype, exact_on: torch.device
+) -> Pair:
+    """`shape` is the real rows, the fake rows, F and M."""
+    *rows, width, heads = shape
+    loss = dataclasses.replace(loss, gamma=0.01, lcnn_real=0.02, lcnn_fake=0.03)
+    real, fake = (torch.randn(count, width, device=device, dtype=dtype) for count in rows)
+    weight = (torch.randn(heads, width, device=device) / width**0.5).to(dtype).float()
+    bias = torch.randn(heads, device=device)
+    for features in (real, fake):
+        features[_near_a_branch(features.float() @ weight.T + bias, loss.experts)] = 0
+    inputs = real, fake, weight, bias
+    exact = tuple(x.to(exact_on).double() for x in inputs)
+    return _loss_results(inputs, loss, "triton"), _loss_results(exact, loss, "torch")
+
+
+def _loss(config: Config, device: torch.device, dtype: torch.dtype) -> Iterator[Pair]:
     # The second shape spreads the terms over many programs.
-    for rows, width in [(64, 8192), (8192, 128)] if large else [(16, 96)]:
-        real, fake = (torch.randn(count, width, device=device).to(dtype) for count in (rows, 2 * rows))
-        weight = (torch.randn(heads, width, device=device) / width**0.5).to(dtype).float()
-        inputs = real, fake, weight, torch.randn(heads, device=device)
-        found |= _loss_results(inputs, loss, "triton")
-        expected |= _loss_results(tuple(x.double() for x in inputs), loss, "torch")
-    return found, expected
+    for rows, width in [(64, 8192), (8192, 128)] if device.type == "cuda" else [(16, 96)]:
+        yield loss_pair((rows, 2 * rows, width, config.model.heads), config.loss.to_config(), device, dtype, HOST)
 
 
-def _loss_results(inputs: tuple[Tensor, ...], loss: Any, backend: Backend) -> Results:
+def _loss_results(inputs: tuple[Tensor, ...], loss: LossConfig, backend: Backend) -> Results:
     real, fake, weight, bias = leaves = [x.detach().requires_grad_() for x in inputs]
     first = discriminator_loss(real, fake, weight, bias, loss, backend=backend)
     second = generator_loss(fake, weight, bias, loss, log_share=first.log_share, backend=backend)
     names = "real gradient", "fake gradient", "weight gradient", "bias gradient"
-    results = dict(zip(names, torch.autograd.grad(first.loss, leaves), strict=True))
-    results |= {"loss": first.loss, "generator's gradient": torch.autograd.grad(second.loss, fake)[0]}
+    scale = len(fake) if loss.reduction == "mean" else 1  # Or a large batch's gradients would underflow in fp16.
+    results = dict(zip(names, torch.autograd.grad(scale * first.loss, leaves), strict=True))
+    results |= {"loss": first.loss, "generator's gradient": torch.autograd.grad(scale * second.loss, fake)[0]}
     return {f"{name}, {len(real)} rows": value for name, value in results.items()}
 
 
-def _batch_norm(config: Config, device: torch.device, dtype: torch.dtype) -> tuple[Results, Results]:
-    shape = (192, 128, 16, 16) if device.type == "cuda" else (6, 8, 4, 4)
-    x, upstream = (2 * torch.randn(2, *shape, device=device) + 1).to(dtype)
-    start = nn.BatchNorm2d(shape[1], device=device)
+def norm_pair(
+    shape: tuple[int, ...], first_samples: int, device: torch.device, dtype: torch.dtype, exact_on: torch.device
+) -> Pair:
+    x, upstream = torch.randn(2, *shape, device=exact_on).mul_(2).add_(1).to(dtype)
+    start, first = nn.BatchNorm2d(shape[1], device=exact_on), first_samples if first_samples < len(x) else None
     nn.init.normal_(start.weight)
+    # A value within rounding of the kink may fall on either side, so those near it get no gradient.
+    upstream *= reference_batch_norm(x.float(), copy.deepcopy(start), 1.0, first).abs() > NEAR
 
     def results(function: Callable[..., Tensor], x: Tensor, norm: nn.BatchNorm2d) -> Results:
         x = x.detach().requires_grad_()
-        y = function(x, norm, 0.2, len(x) // 3)
-        # A value within rounding of the kink may fall on either side, so those near it get no gradient.
-        gradients = torch.autograd.grad(y, [x, norm.weight, norm.bias], (upstream * away_from_kink).to(y.dtype))
+        y = function(x, norm, 0.2, first)
+        gradients = torch.autograd.grad(y, [x, norm.weight, norm.bias], upstream.to(y))
         names = "output", "input gradient", "weight gradient", "bias gradient"
         return dict(zip(names, (y, *gradients), strict=True)) | dict(norm.named_buffers())
 
-    away_from_kink = reference_batch_norm(x.float(), copy.deepcopy(start), 1.0, len(x) // 3).abs() > 1e-4
-    exact = copy.deepcopy(start).double()
-    return results(triton_batch_norm, x, start), results(reference_batch_norm, x.double(), exact)
+    found = results(triton_batch_norm, x.to(device), copy.deepcopy(start).to(device))
+    return found, results(reference_batch_norm, x.double(), start.double())
 
 
-def _adam(config: Config, device: torch.device, dtype: torch.dtype) -> tuple[Results, Results]:
+def _batch_norm(config: Config, device: torch.device, dtype: torch.dtype) -> Iterator[Pair]:
+    shapes = [((128, 64, 16, 16), 128), ((192, 256, 8, 8), 64)] if device.type == "cuda" else [((6, 8, 4, 4), 2)]
+    return (norm_pair(*shape, device, dtype, HOST) for shape in shapes)
+
+
+def adam_pair(betas: tuple[float, float], device: torch.device, dtype: torch.dtype) -> Pair:
     layer = nn.Linear(3000 if device.type == "cuda" else 30, 101, device=device)
     average, exact, exact_average = copy.deepcopy(layer), copy.deepcopy(layer).double(), layer.weight.detach().double()
     flat = FlatWeights({"layer": layer}, {"layer": average}, None if dtype == torch.float32 else dtype)
-    settings: dict[str, Any] = {"lr": 0.01, "betas": (config.optimizer.beta1, config.optimizer.beta2)}
+    settings: dict[str, Any] = {"lr": 0.01, "betas": betas}
     group = {"params": list(layer.parameters()), "networks": ["layer"] * 2, "average_decay": 0.9, **settings}
     optimizer, reference = TritonAdam([group], flat), torch.optim.Adam(exact.parameters(), **settings)
     flat.keep_gradients_narrow()
@@ -84,8 +115,21 @@ def _adam(config: Config, device: torch.device, dtype: torch.dtype) -> tuple[Res
     return found, {"weight": exact.weight, "bias": exact.bias, "average": exact_average, "16-bit copy": exact.weight}
 
 
+def _adam(config: Config, device: torch.device, dtype: torch.dtype) -> Iterator[Pair]:
+    yield adam_pair((config.optimizer.beta1, config.optimizer.beta2), device, dtype)
+
+
+def compared(name: str, pairs: Iterable[Pair], remedy: str = "") -> Finding:
+    errors = (
+        (key, relative_error(value, expected[key]), _allowed(value))
+        for found, expected in pairs
+        for key, value in found.items()
+    )
+    return worst(name, errors, remedy)
+
+
 def check_kernels(config: Config, tuning: Tuning) -> Iterator[Finding]:
-    for name, in_use, compare, remedy in (
+    for name, in_use, pairs, remedy in (
         ("loss kernels", tuning.triton, _loss, "loss.backend=torch"),
         ("BatchNorm kernels", tuning.triton_norm, _batch_norm, "engine.triton_norm=false"),
         ("Adam kernel", tuning.triton_adam, _adam, "engine.triton_adam=false"),
@@ -94,9 +138,7 @@ def check_kernels(config: Config, tuning: Tuning) -> Iterator[Finding]:
             yield Finding(name, remark="not in use")
             continue
         torch.manual_seed(0)
-        found, expected = compare(config, tuning.device, DTYPES[tuning.precision])
-        errors = ((key, relative_error(value, expected[key]), _allowed(value)) for key, value in found.items())
-        yield worst(name, errors, remedy)
+        yield compared(name, pairs(config, tuning.device, DTYPES[tuning.precision]), remedy)
 
 
 def _allowed(value: Tensor) -> float:
