@@ -1,11 +1,12 @@
 """StyleGAN2 (Karras et al., 2020): the skip generator and the residual discriminator."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, rms_norm
+from torch.nn.functional import embedding, hardtanh, rms_norm
 
 from fastmcl.config.stylegan2 import StyleGan2Settings
 from fastmcl.errors import UserError
@@ -17,6 +18,7 @@ from fastmcl.models.grid import GridSizes, base_grid
 from fastmcl.models.modulated import ModulatedConv, Modulation, modulations, per_channel
 from fastmcl.models.registry import ModelSpec, register_model
 from fastmcl.models.stylegan2_transfer import Inheritance, Weights, inherit_discriminator, inherit_generator
+from fastmcl.models.stylegan2_widths import discriminator_widths, generator_widths, mapping_widths
 
 MAPPING_LR_MULTIPLIER = 0.01
 W_AVG_SAMPLES = 4096
@@ -62,19 +64,22 @@ class _StyledLayer(nn.Module):
 class _Stage(nn.Module):
     """One resolution's synthesis layers, and its ToRGB layer, `to_image`."""
 
-    def __init__(self, latent: int, inputs: int | None, outputs: int, grid: Grid, channels: int, clamp: float) -> None:
+    def __init__(
+        self, latent: int, inputs: int | None, widths: tuple[int, int], grid: Grid, channels: int, clamp: float
+    ) -> None:
         super().__init__()
-        first = [] if inputs is None else [_StyledLayer(latent, inputs, outputs, grid, clamp, up=True)]
-        self.layers = nn.ModuleList([*first, _StyledLayer(latent, outputs, outputs, grid, clamp, up=False)])
-        self.to_image = ModulatedConv(latent, outputs, channels, 1, demodulate=False)
-        self.bias = nn.Parameter(torch.zeros(channels))
+        first = [] if inputs is None else [_StyledLayer(latent, inputs, widths[0], grid, clamp, up=True)]
+        self.layers = nn.ModuleList([*first, _StyledLayer(latent, *widths, grid, clamp, up=False)])
+        self.to_image = ModulatedConv(latent, widths[1], channels, 1, demodulate=False)
+        self.bias, self.clamp = nn.Parameter(torch.zeros(channels)), clamp
 
     def forward(
         self, x: Tensor, of_layers: list[Modulation], of_image: Modulation, fresh_noise: bool
     ) -> tuple[Tensor, Tensor]:
         for layer, modulation in zip(self.layers, of_layers, strict=False):
             x = layer(x, modulation, fresh_noise)
-        return x, self.to_image(x, of_image) + self.bias[:, None, None]
+        image = self.to_image(x, of_image) + self.bias[:, None, None]
+        return x, hardtanh(image, -self.clamp, self.clamp) if self.clamp else image
 
 
 class Generator(Switched):
@@ -90,22 +95,25 @@ class Generator(Switched):
         mixing: float,
         grid: Grid = (4, 4),
         classes: int = 0,
-        clamp: float = DEFAULT_SETTINGS.conv_clamp,
+        settings: StyleGan2Settings = DEFAULT_SETTINGS,
     ) -> None:
         super().__init__()
         self.latent, self.mixing, self.truncation_psi, self.resolutions = latent, mixing, 1.0, list(widths)
-        self.class_codes = nn.Parameter(torch.randn(classes, latent)) if classes else None
-        inputs = [2 * latent if classes else latent] + [latent] * (depth - 1)
-        self.mapping = nn.ModuleList(Linear(count, latent, MAPPING_LR_MULTIPLIER) for count in inputs)
-        self.constant = nn.Parameter(torch.randn(1, widths[min(widths)], *grid))
+        code = latent if settings.class_code_size == "auto" else settings.class_code_size
+        self.class_codes = nn.Parameter(torch.randn(classes, code)) if classes else None
+        sizes = [latent + (code if classes else 0), *mapping_widths(latent, depth, settings)]
+        self.mapping = nn.ModuleList(Linear(*pair, MAPPING_LR_MULTIPLIER) for pair in pairwise(sizes))
+        style, pairs, clamp = sizes[-1], list(generator_widths(widths, settings).values()), settings.conv_clamp
+        self.constant = nn.Parameter(torch.randn(1, pairs[0][0], *grid))
+        inputs = [None, *(outputs for _, outputs in pairs)]
         self.stages = nn.ModuleList(
-            _Stage(latent, widths.get(side // 2), width, (grid[0] << index, grid[1] << index), channels, clamp)
-            for index, (side, width) in enumerate(widths.items())
+            _Stage(style, inputs[index], pair, (grid[0] << index, grid[1] << index), channels, clamp)
+            for index, pair in enumerate(pairs)
         )
         self.num_ws = 2 * len(widths)  # A stage's output shares its style with the next stage's first layer.
         self.upsample = LowPass(channels, padding=1, gain=4.0, stride=2, transposed=True)
         self.activation = nn.Identity()
-        self.register_buffer("w_avg", torch.zeros((classes, latent) if classes else latent), persistent=False)
+        self.register_buffer("w_avg", torch.zeros((classes, style) if classes else style), persistent=False)
 
     def forward(self, noise: Tensor, classes: Tensor | None = None, *, fresh_noise: bool = False) -> Tensor:
         """In eval mode the layers' noise inputs are fixed, unless `fresh_noise` asks for random ones."""
@@ -136,13 +144,14 @@ class Generator(Switched):
             x = rms_norm(noise, [self.latent], eps=1e-8)
             if self.class_codes is not None:
                 assert classes is not None
-                x = torch.cat([x, rms_norm(embedding(classes, self.class_codes), [self.latent], eps=1e-8)], 1)
+                codes = embedding(classes, self.class_codes)
+                x = torch.cat([x, rms_norm(codes, [codes.shape[1]], eps=1e-8)], 1)
             for layer in self.mapping:
                 x = activate(layer(x))
         return x
 
     def styles(self, noise: Tensor, classes: Tensor | None = None) -> Tensor:
-        """`[N, layers, latent]`. With style mixing, a sample may switch at some layer to a second of its class."""
+        """`[N, layers, size]`. With style mixing, a sample may switch at some layer to a second of its class."""
         if self.class_codes is None and classes is not None:
             raise ValueError("this generator has no classes: call it with noise alone, and name `fresh_noise=`")
         if self.class_codes is not None and classes is None:
@@ -171,19 +180,21 @@ class Generator(Switched):
 
 
 class _Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int, settings: StyleGan2Settings) -> None:
+    def __init__(self, widths: tuple[int, int], outputs: int, clamp: float, is_residual: bool) -> None:
         super().__init__()
-        self.conv, self.clamp = Conv(inputs, inputs, 3), settings.conv_clamp
-        self.down = nn.Sequential(LowPass(inputs, padding=2), Conv(inputs, outputs, 3, stride=2))
+        middle, inputs = widths
+        self.conv, self.clamp = Conv(inputs, middle, 3), clamp
+        self.down = nn.Sequential(LowPass(middle, padding=2), Conv(middle, outputs, 3, stride=2))
         self.skip = None
-        if settings.discriminator == "resnet":
+        if is_residual:
             self.skip = nn.Sequential(LowPass(inputs, padding=1, stride=2), Conv(inputs, outputs, 1, bias=False))
 
     def forward(self, x: Tensor) -> Tensor:
         halved = self.down(activate(self.conv(x), clamp=self.clamp))
         if self.skip is None:
             return activate(halved, clamp=self.clamp)
-        return activate(halved, math.sqrt(0.5), self.clamp) + self.skip(x) * math.sqrt(0.5)
+        gain = math.sqrt(0.5)
+        return activate(halved, gain, self.clamp * gain) + self.skip(x) * gain
 
 
 class Discriminator(nn.Module):
@@ -198,12 +209,17 @@ class Discriminator(nn.Module):
         settings: StyleGan2Settings = DEFAULT_SETTINGS,
     ) -> None:
         super().__init__()
-        self.feature_count, self.resolutions, self.clamp = widths[min(widths)], list(widths), settings.conv_clamp
-        self.from_image = Conv(channels, widths[max(widths)], 1)
-        self.blocks = nn.Sequential(*(_Block(widths[side], widths[side // 2], settings) for side in [*widths][:0:-1]))
+        self.feature_count, pairs = discriminator_widths(widths, settings)
+        self.resolutions, self.grid, is_residual = list(widths), grid, settings.discriminator == "resnet"
+        self.clamp = settings.conv_clamp if settings.discriminator_clamp == "auto" else settings.discriminator_clamp
+        self.from_image = Conv(channels, pairs[max(pairs)][1], 1)
+        self.blocks = nn.Sequential(
+            *(_Block(pairs[side], pairs[side // 2][1], self.clamp, is_residual) for side in [*pairs][:0:-1])
+        )
         self.minibatch_stddev = MinibatchStdDev(settings.stddev_group)
-        self.conv = Conv(self.feature_count + 1, self.feature_count, 3)
-        self.dense = Linear(math.prod(grid) * self.feature_count, self.feature_count)
+        outputs, inputs = pairs[min(pairs)]
+        self.conv = Conv(inputs + 1, outputs, 3)
+        self.dense = Linear(math.prod(grid) * outputs, self.feature_count)
         self.projection = nn.Parameter(torch.zeros(classes, 2 * self.feature_count)) if classes else None
         self._freeze(settings.freeze_d)
 
@@ -215,13 +231,15 @@ class Discriminator(nn.Module):
             layer.requires_grad_(False)
 
     def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Inheritance:
+        if base_grid(*sample[1:])[:2] != self.grid:  # With as many cells, the dense layer would fit and be scrambled.
+            trained = {key: tensor for key, tensor in trained.items() if not key.startswith("dense.")}
         return inherit_discriminator(self.state_dict(), self.resolutions, trained, resolutions(*sample[1:]))
 
     def forward(self, images: Tensor, classes: Tensor | None = None, first_samples: int | None = None) -> Tensor:
         """With `first_samples`, that many images and the rest each get their own minibatch deviation."""
         x = self.blocks(activate(self.from_image(images), clamp=self.clamp))
         x = activate(self.conv(self.minibatch_stddev(x, first_samples)), clamp=self.clamp)
-        features = activate(self.dense(x.permute(0, 2, 3, 1).flatten(1)), clamp=self.clamp)
+        features = activate(self.dense(x.permute(0, 2, 3, 1).flatten(1)))
         if self.projection is None:
             return features
         assert classes is not None
@@ -252,6 +270,6 @@ def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
     every_width = channels_by_side(sides[-1], model.width, settings.wide_up_to)
     widths = {side: every_width[side] for side in sides}
     return (
-        Generator(spec.latent, channels, widths, model.depth, settings.mixing, grid, spec.classes, settings.conv_clamp),
+        Generator(spec.latent, channels, widths, model.depth, settings.mixing, grid, spec.classes, settings),
         Discriminator(channels, widths, grid, spec.classes, settings),
     )
