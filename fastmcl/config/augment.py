@@ -19,8 +19,8 @@ class AugmentSettings(Section):
     """Shift the image."""
     cutout: bool = True
     """Cover a square with grey."""
-    flip: bool = True
-    """Mirror left to right."""
+    flip: bool = False
+    """Mirror left to right. At a high probability this [leaks](stylegan2.md#augmentation) into the samples."""
 
     @property
     def is_on(self) -> bool:

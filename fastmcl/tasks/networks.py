@@ -1,5 +1,6 @@
 """Building a task's networks."""
 
+import copy
 import math
 
 import torch
@@ -17,7 +18,7 @@ from fastmcl.tasks.task import Networks, NewHead, Task
 def model_spec(task: Task, shapes: Shapes) -> ModelSpec:
     model = task.config.model
     return ModelSpec(
-        shapes.sample, model.latent, len(shapes.classes), dict(model.options), shapes.embedding, task.config
+        shapes.sample, model.latent, len(shapes.classes), copy.copy(model.options), shapes.embedding, task.config
     )
 
 
@@ -31,7 +32,7 @@ def _note(task: Task, text: str) -> None:
         task.notes.append(line)
 
 
-def _is_spectrally_normalised(layer: nn.Module) -> bool:
+def is_spectrally_normalised(layer: nn.Module) -> bool:
     """By either of PyTorch's two functions for it."""
     return any(name == "weight_u" or name.endswith("._u") for name, _ in layer.named_buffers())
 
@@ -64,7 +65,7 @@ def head_for(task: Task, body: nn.Module, spec: ModelSpec, heads: int, new_head:
         family.prepare_head(head)
     if normalised := task.config.model.spectral_norm:
         for layer in body.modules() if normalised == "body" else [*body.modules(), head]:
-            if isinstance(layer, nn.Conv2d | nn.Linear | MCLHead) and not _is_spectrally_normalised(layer):
+            if isinstance(layer, nn.Conv2d | nn.Linear | MCLHead) and not is_spectrally_normalised(layer):
                 spectral_norm(layer)
     return head
 

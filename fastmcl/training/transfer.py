@@ -1,5 +1,6 @@
 """Starting a new run from another's weights."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastmcl.config import Config
+from fastmcl.config.local_paths import WITHHELD, without_local_paths
 from fastmcl.config_files import toml_value
 from fastmcl.data.shapes import Shapes
 from fastmcl.engine.state import TrainingState
@@ -28,7 +30,7 @@ class Inheriting(Protocol):
         """`sample` is the shape that the trained one was built for."""
 
 
-def _misfit(trained: Weights, own: Weights) -> str | None:
+def misfit(trained: Weights, own: Weights) -> str | None:
     for key in sorted(trained.keys() | own.keys()):
         there, here = (list(weights[key].shape) if key in weights else "absent" for weights in (trained, own))
         if there != here:
@@ -76,19 +78,31 @@ class _Transfer:
         live, average = (self._source.weights(f"{part}.{name}.") for part in ("network", "average"))
         saved = (average or live) if averaged else (live or average)  # A snapshot has only the average.
         trained = _with_zero_biases(saved, network.state_dict())
-        misfit = _misfit(trained, network.state_dict())
+        difference = misfit(trained, network.state_dict()) or self._other_meaning(name)
         if isinstance(network, Inheriting) and self._source.config.model.kind == self._config.model.kind:
             weights = self._inherited(name, network, trained, note) if trained else {}
             self._check_frozen_are_trained(name, network, weights)
         elif isinstance(network, MCLHead) and network.heads > 1 and len(trained.get("log_share", ())) == 1:
             weights = self._split_if_it_fits(name, network, trained, note)
         else:
-            weights = {} if misfit else trained
-        if misfit and not weights:
+            weights = {} if difference else trained
+        if difference and not weights:
             if name == "generator":
-                raise UserError(f"--init-from: the generator does not fit: {misfit}{self._other_settings()}")
-            note(f"the {name} starts fresh: {misfit if trained else 'the source has none'}")
+                raise UserError(f"--init-from: the generator does not fit: {difference}{self._other_settings()}")
+            note(f"the {name} starts fresh: {difference if trained else 'the source has none'}")
         return weights
+
+    def _other_meaning(self, name: str) -> str | None:
+        """Why a generator's weights would mean something else here, even though every shape matches."""
+        theirs, ours = self._source.shapes.sample, self._config.data.image_shape
+        if name != "generator" or self._source.shapes.are_points:
+            return None
+        if theirs != ours and math.prod(theirs) == math.prod(ours):  # Only a dense layer's size follows the image's.
+            return f"its images are {list(theirs)} there and {list(ours)} here, which would scramble its dense layers"
+        encoders = [without_local_paths(each.flat())["text.encoder"] for each in (self._source.config, self._config)]
+        if self._source.shapes.embedding and encoders[0] != encoders[1] and WITHHELD not in encoders:
+            return f"its captions are embedded by {encoders[0]} there and by {encoders[1]} here (text.encoder)"
+        return None
 
     def _inherited(self, name: str, network: Inheriting, trained: Weights, note: Callable[[str], None]) -> Weights:
         found = network.inherit(trained, self._source.shapes.sample)
@@ -108,7 +122,7 @@ class _Transfer:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._config.train.seed)
             weights = _split(trained, head)
-        if _misfit(weights, head.state_dict()):
+        if misfit(weights, head.state_dict()):
             return {}
         note(f"the {name}'s one output becomes {head.heads} heads")
         return weights
