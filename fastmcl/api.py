@@ -16,7 +16,7 @@ from fastmcl.distributed.ranks import is_first_rank
 from fastmcl.distributed.stopping import StopSignals
 from fastmcl.errors import UserError
 from fastmcl.evaluation.run import AnyPath, Run
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.torch_defaults import torch_defaults
 from fastmcl.training.callbacks import Callback, Record, as_callback
 from fastmcl.training.plan import Request
 from fastmcl.training.session import run_training
@@ -25,6 +25,12 @@ from fastmcl.training.session import run_training
 class _Warnings(Callback):
     def on_warning(self, text: str) -> None:
         warnings.warn(text, stacklevel=1)
+
+
+def _path(given: AnyPath, name: str) -> Path:
+    if not os.fspath(given):
+        raise UserError(f"the path for {name} is empty")
+    return Path(given).expanduser()
 
 
 def train(
@@ -52,29 +58,31 @@ def train(
         callbacks: instances of `Callback`, or functions that are given each line of the log.
         display: show the run as the command does. Without it, only warnings are shown.
     """
+    if not isinstance(settings, Mapping | None):
+        raise UserError(f'settings takes a dict, as in settings={{"model.heads": 5}}; got {settings!r}')
+    if not isinstance(preset, str | os.PathLike | None):
+        raise UserError(f"preset is a preset's name or a TOML file; got a {type(preset).__name__}. Give a set as data=")
     overrides, datasets = flatten(settings or {}), {}
     for setting, given in (("data.path", data), ("data.target", target)):
         if isinstance(given, str | os.PathLike):
-            if not os.fspath(given):
-                raise UserError(f"the path for {setting} is empty")
-            overrides[setting] = os.fspath(given)
+            overrides[setting] = str(_path(given, setting))
         elif given is not None:
             datasets[setting] = given
-    folders = (None if folder is None else Path(folder).expanduser() for folder in (out, resume))
-    source = str(Path(preset).absolute()) if isinstance(preset, os.PathLike) else preset
+    folders = (None if given is None else _path(given, name) for name, given in (("out", out), ("resume", resume)))
+    source = str(_path(preset, "preset").absolute()) if isinstance(preset, os.PathLike) else preset
     request = Request(source, overrides, next(folders), next(folders), datasets)
 
     if not isinstance(callbacks, Iterable):
         raise UserError("callbacks takes a list, as in callbacks=[print]")
     listeners = [as_callback(callback) for callback in callbacks]
-    # Training seeds torch's generator at every step. The script's own random numbers go on from where they were.
-    with closing(StopSignals()) as signals, torch.random.fork_rng(devices=[]):
+    with closing(StopSignals()) as signals:
         outcome = run_training(request, [Display() if display else _Warnings(), *listeners], signals)
     if received := outcome.stopped_by or signals.received:
         signal.raise_signal(received)  # Or the script would go on as if nobody had asked it to stop.
     run = Run(outcome.folder, outcome.device, outcome.step)
     if is_first_rank():  # The others may not see the folder.
-        _ = run.checkpoint  # A later run may prune it.
+        with torch_defaults():
+            _ = run.checkpoint  # A later run may prune it.
     return run
 
 
@@ -91,4 +99,4 @@ def load_generator(path: AnyPath, device: str | torch.device = "cpu", *, step: i
     It maps `[N, generator.latent]` standard normal noise to points, or to NCHW images in [-1, 1]. A conditional
     one also takes class numbers, caption embeddings or images. `step` picks an earlier one that the run has kept.
     """
-    return TrainedRun.open(path, device, step=step).generator
+    return Run(path, device, step).generator

@@ -84,6 +84,12 @@ def read_users_settings(source: str | Path) -> dict[str, Any]:
     return _own_settings(source)[0] if _is_file(source) else {}
 
 
+def read_presets_settings(source: str | Path) -> dict[str, Any]:
+    """What `read_settings` would give without the user's own."""
+    preset = _own_settings(source)[1] if _is_file(source) else source
+    return read_settings(preset) if preset else {}
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """`a.b=value` pairs. A value is TOML, and text needs no quotes."""
     settings: dict[str, Any] = {}

@@ -19,6 +19,20 @@ def _full_precision(stack: ExitStack) -> None:
             operation.fp32_precision = "ieee"
 
 
+def _usual_algorithms(stack: ExitStack) -> None:
+    if torch.are_deterministic_algorithms_enabled():
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        stack.callback(torch.use_deterministic_algorithms, True, warn_only=warn_only)
+        torch.use_deterministic_algorithms(False)
+    for backend in (torch.backends.cudnn, torch.backends.mkldnn):
+        for switch, usual in (("enabled", True), ("deterministic", False)):
+            if getattr(backend, switch) != usual:
+                stack.callback(setattr, backend, switch, not usual)
+                setattr(backend, switch, usual)
+    if torch.is_anomaly_enabled():  # It would raise at each overflow that fp16's loss scaling expects.
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+
+
 @contextmanager
 def torch_defaults() -> Iterator[None]:
     """float32 on the CPU, with gradients and no autocast. The caller's state and random numbers come back."""
@@ -30,5 +44,16 @@ def torch_defaults() -> Iterator[None]:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
         _full_precision(stack)
+        _usual_algorithms(stack)
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
             yield
+
+
+@contextmanager
+def keeping_gpu_state(device: torch.device) -> Iterator[None]:
+    """Afterwards the current GPU, and this one's random numbers, are as before."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.random.fork_rng(devices=[device]))
+        yield

@@ -25,13 +25,9 @@ from fastmcl.errors import FastmclError
 from fastmcl.metrics.heads import dead_heads
 from fastmcl.tasks.task import task_for
 from fastmcl.training.callbacks import Callback, Outcome, Record
+from fastmcl.training.dead_heads import SHARE
 
 Arguments = ParamSpec("Arguments")
-SHARE = "discriminator.share"
-STEPS_TO_JUDGE_HEADS = 100
-"""Shares are judged over at least this many steps, since a few batches are noisy."""
-STEPS_TO_SETTLE = 200
-"""Heads often start idle and come into use by themselves."""
 
 
 def _terms(record: Record, hidden: set[str]) -> dict[str, list[str]]:
@@ -80,14 +76,12 @@ class Display(Callback):
         self._scores = ""
         self._decoding = terminal.Counter("decoding")
         self._spinner: Spinner | None = None
-        self._step = self._total = self._logged_at = 0
+        self._step = self._total = 0
         self._record: dict[str, Any] = {}
-        self._dead: list[int] = []
-        self._window, self._window_steps = np.zeros(()), 0
         self._live = Live(console=terminal.out, get_renderable=self._render, refresh_per_second=4, transient=True)
 
     def on_start(self, config: Config, folder: Path, step: int) -> None:
-        self._hidden, self._logged_at = task_for(config).unweighted_terms, step
+        self._hidden = task_for(config).unweighted_terms
         self.on_step(step, config.train.steps)
 
     @_unfailing
@@ -171,27 +165,6 @@ class Display(Callback):
         if "scores" in record:
             self._scores = f"step {record['step']}: {score_line(record['scores'])}"
             terminal.say(f"scores at {self._scores}")
-        if SHARE in record:
-            self._watch_heads(np.array(record[SHARE]), record["step"])
-
-    def _watch_heads(self, shares: np.ndarray, step: int) -> None:
-        steps, self._logged_at = step - self._logged_at, step
-        if step <= STEPS_TO_SETTLE:
-            return
-        self._window, self._window_steps = self._window + shares * steps, self._window_steps + steps
-        if self._window_steps < STEPS_TO_JUDGE_HEADS:
-            return
-        dead, self._window, self._window_steps = dead_heads(self._window), np.zeros(()), 0
-        if len(dead) > len(self._dead):
-            names = ", ".join(map(str, dead))
-            self.on_warning(
-                f"{len(dead)} of {len(shares)} heads have died by step {step} (head {names}): they are the expert of "
-                "almost no real sample. A higher loss.beta_load keeps more in use"
-            )
-        elif self._dead and not dead:
-            self.on_note(f"all {len(shares)} heads are in use again at step {step}")
-        if len(dead) > len(self._dead) or not dead:
-            self._dead = dead
 
     def _pace(self) -> str:
         pace = f"step {self._step}/{self._total}"

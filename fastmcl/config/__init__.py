@@ -144,8 +144,9 @@ class TrainSettings(Section):
     """Make each real sample's class its expert."""
     ema: Decay = 0.999
     """Decay of the generator's moving average; 0 switches it off."""
-    ema_ramp: Count = 9
-    """Until it reaches that of `train.ema`, the average's window is the steps so far divided by this."""
+    ema_ramp: Annotated[int, Field(ge=0, lt=2**31)] = 9
+    """Until it reaches that of `train.ema`, the average's window is the steps so far divided by this. 0, the default
+    with `--init-from`, gives it the whole window at once."""
     init_from: str = ""
     """`--init-from`: a run, a checkpoint or [an NVIDIA snapshot](stylegan2.md#nvidias-snapshots) to start from."""
     log_every: Count = 100

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 from fastmcl.distributed.ranks import Ranks
 
-STOP_SIGNALS = (
-    signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU,
-)  # fmt: skip
+STOP_SIGNALS = tuple(
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
+    if hasattr(signal, name)  # Windows has the first two, and alone has the last.
+)
 SECONDS_BETWEEN_VOTES = 0.5
 MOST_STEPS_BETWEEN_VOTES = 100
 
@@ -34,7 +36,7 @@ class StopSignals:
             return  # Python gives signals to the main thread alone.
         for number in STOP_SIGNALS:
             handler = signal.getsignal(number)
-            under_nohup = number == signal.SIGHUP and handler == signal.SIG_IGN
+            under_nohup = number.name == "SIGHUP" and handler == signal.SIG_IGN
             # None is a handler that was installed from C, which could not be put back.
             if number not in self._before and handler is not None and not under_nohup:
                 self._before[number] = handler

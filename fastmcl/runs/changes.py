@@ -35,7 +35,7 @@ def values_before(changes: list[Change]) -> dict[str, Any]:
     return {change.setting: change.before for change in reversed(changes)}
 
 
-def values_after(changes: list[Change]) -> dict[str, Any]:
+def values_after(changes: Iterable[Change]) -> dict[str, Any]:
     return {change.setting: change.after for change in changes}
 
 

@@ -112,7 +112,7 @@ class Checkpoint:
             raise UserError(f"{path} has format {header['format_version']}, from a newer fastmcl; upgrade to read it")
         header = migrated_header(header)
         config, saved = build_config(migrated_settings(flatten(header["config"]))), header["shapes"]
-        units = tuple(saved["centre"]), tuple(saved["scale"])
+        units = tuple(saved["centre"]), tuple(saved["scale"]), saved["float64"]
         shapes = Shapes(tuple(saved["sample"]), tuple(saved["classes"]), saved["embedding"], *units)
         return Checkpoint(
             step=header["step"],

@@ -3,8 +3,9 @@
 import dataclasses
 import fnmatch
 import itertools
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fastmcl.config_files import build_config, read_settings, to_toml
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, locked, partial_name, unused_name, write_atomically
 from fastmcl.runs import metrics_file
+from fastmcl.runs.changes import Change, read_changes, values_after, write_changes
 from fastmcl.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from fastmcl.runs.migrate import migrated_settings
 from fastmcl.runs.nvidia import is_nvidia_snapshot, load_nvidia_snapshot
@@ -57,13 +59,24 @@ class RunFolder:
     def unused(name: str) -> "RunFolder":
         """runs/NAME, or else the first free one of runs/NAME-2, runs/NAME-3 and so on."""
         paths = (Path("runs") / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-        return RunFolder(next(path for path in paths if not path.exists()))
+        return RunFolder(next(path for path in paths if not os.path.lexists(path)))
 
     @staticmethod
     def owning(file: Path) -> "RunFolder | None":
         """The run that keeps this file, as a checkpoint or a snapshot."""
         whole = file.resolve()
         return next((run for run in map(RunFolder, whole.parents[:2]) if run.keeps(whole) and run.is_run()), None)
+
+    @staticmethod
+    def create_unused(name: str) -> "RunFolder":
+        """Only one process can make a folder, so runs that start together get one each."""
+        while True:
+            folder = RunFolder.unused(name)
+            with explaining("create", folder.path):
+                folder.path.parent.mkdir(exist_ok=True)
+                with suppress(FileExistsError):
+                    folder.path.mkdir()
+                    return folder
 
     def is_vacant(self) -> bool:
         """Absent, empty, or holding only what a run killed in its first instant leaves."""
@@ -110,7 +123,7 @@ class RunFolder:
                 self._lock_file.unlink(missing_ok=True)
                 self.path.rmdir()
 
-    def begin(self, config: Config, step: int, damaged: list[Path]) -> None:
+    def begin(self, config: Config, step: int, damaged: list[Path], changes: Sequence[Change] = ()) -> None:
         """Make the folder agree with a run that stands at `step`. What does not is moved aside, never erased."""
         with explaining("tidy", self.path):
             if step == 0 and self.metrics():
@@ -122,7 +135,10 @@ class RunFolder:
             for path in self.path.glob("**/.*.partial"):
                 if self.keeps(path.with_name(path.stem[1:])):
                     path.unlink()
-        write_atomically(self.config_file, to_toml(config).encode())
+        if changes or self.changes_file.exists():
+            write_changes(self.changes_file, changes)
+        latest = build_config(config.flat() | values_after(changes))
+        write_atomically(self.config_file, to_toml(latest).encode())
         metrics_file.cut_back(self.metrics_file, step, self.path / "metrics-undone.jsonl")
 
     def _set_attempt_aside(self) -> None:
@@ -137,11 +153,17 @@ class RunFolder:
         """What config.toml says."""
         return migrated_settings(read_settings(self.config_file))
 
+    def changes(self) -> list[Change]:
+        return read_changes(self.changes_file)
+
     def metrics(self) -> list[dict[str, Any]]:
         return metrics_file.read_records(self.metrics_file)
 
     def log(self, record: dict[str, Any]) -> None:
         metrics_file.append_record(self.metrics_file, record)
+
+    def log_scores(self, step: int, scores: dict[str, Any]) -> None:
+        metrics_file.add_scores(self.metrics_file, step, scores)
 
     def sample_file(self, step: int) -> Path:
         return self.samples / f"step-{step:010d}.png"

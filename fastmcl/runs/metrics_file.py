@@ -37,6 +37,20 @@ def append_record(path: Path, record: dict[str, Any]) -> None:
         file.write(json.dumps(record) + "\n")
 
 
+def add_scores(path: Path, step: int, scores: dict[str, Any]) -> None:
+    """Put them in the step's line, which was written first so that a kill during the scoring cannot lose it."""
+    lines = _lines(path)
+    for index in reversed(range(len(lines))):
+        if _is_record(record := _parsed(lines[index])):
+            if record["step"] == step:
+                lines[index] = json.dumps(record | {"scores": scores}).encode()
+            else:  # Versions before 0.3 wrote the line afterwards.
+                timings = {key: record[key] for key in IN_EVERY_RECORD}
+                lines.append(json.dumps(timings | {"step": step, "scores": scores}).encode())
+            break
+    write_atomically(path, b"".join(line + b"\n" for line in lines))
+
+
 def sync(path: Path) -> None:
     with explaining("write", path), path.open("a") as file:
         os.fsync(file.fileno())

@@ -3,7 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-EARLIER_DEFAULTS = {"loss.beta_load": 0.0, "model.class_code": "learned", "model.first_bias": False}
+EARLIER_DEFAULTS = {
+    "loss.beta_load": 0.0,
+    "model.class_code": "learned",
+    "model.first_bias": False,
+    "data.legacy": True,
+}
 """A run states every setting. One that lacks these began before they existed, and trains as if it had these values."""
 
 
@@ -14,5 +19,5 @@ def migrated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def migrated_header(header: dict[str, Any]) -> dict[str, Any]:
     """Format 1 lacks the points' units, the class counts and the version. Formats 1 and 2 lack the changes."""
-    shapes = {"centre": [], "scale": []} | header["shapes"]
+    shapes = {"centre": [], "scale": [], "float64": False} | header["shapes"]
     return {"class_counts": [], "started_by": "0.1.0", "changes": []} | header | {"shapes": shapes}

@@ -74,7 +74,9 @@ class Adversarial:
         """Real or fake images as a discriminator gets them."""
         if self.augmenter is None:
             return images
-        return self.augmenter(images) if self.channels_last else self.augmenter(images).contiguous()
+        augmented = self.augmenter(images)
+        # `contiguous` would leave one channel with channels-last strides, which convolutions pass on.
+        return augmented if self.channels_last else augmented.clone(memory_format=torch.contiguous_format)
 
     def adapt_augmentation(self, head: Any, real_features: Tensor, fake_features: Tensor) -> Statistics:
         """Follow the sign of the experts' scores. The other heads sit near zero however much the experts overfit."""

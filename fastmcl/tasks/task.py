@@ -66,6 +66,14 @@ class Task(Protocol):
         self.config, self.family, self.notes = config, family, []
 
     @property
+    def name(self) -> str:
+        return self.family.task or self.config.train.recipe
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("fastmcl.tasks.")
+
+    @property
     def condition(self) -> Condition | None:
         """What the generator takes beside its noise."""
         return None

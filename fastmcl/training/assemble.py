@@ -1,6 +1,6 @@
 """From a config and its samples to an engine."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from fastmcl.errors import UserError
 from fastmcl.loss.modules import MCLHead
 from fastmcl.tasks.networks import build_networks, noise_size
 from fastmcl.tasks.samples import shapes_of
-from fastmcl.tasks.task import Context, task_for
+from fastmcl.tasks.task import Context, Task, task_for
 from fastmcl.training.memory import place_set
 
 Group = dist.ProcessGroup | None
@@ -43,22 +43,18 @@ def build_batches(config: Config, samples: Samples, device: torch.device, group:
     return task_for(config).batches(samples, batches_of)
 
 
-def build_recipe(
-    config: Config,
+def recipe_of(
+    task: Task,
     samples: Samples,
     shapes: Shapes,
     batches: Batches,
     tuning: Tuning,
     group: Group,
     head_type: type[MCLHead] = MCLHead,
-    note: Callable[[str], None] = lambda text: None,
 ) -> Recipe:
-    task = task_for(config)
     networks = build_networks(task, shapes, group, head_type)
-    for text in task.notes:
-        note(text)
     context = Context(
-        config=config,
+        config=task.config,
         samples=samples,
         shapes=shapes,
         batches=batches,
@@ -78,8 +74,10 @@ def small_set_recipe(
     """A recipe whose set is placed at once, before any network exists: for a benchmark's few samples."""
     batches = build_batches(config, samples, tuning.device, group)
     place_set(config, batches, tuning.device)
-    return build_recipe(config, samples, shapes_of(config, samples), batches, tuning, group, head_type)
+    return recipe_of(task_for(config), samples, shapes_of(config, samples), batches, tuning, group, head_type)
 
 
 def build_engine(config: Config, recipe: Recipe, tuning: Tuning, group: Group = None) -> Engine:
+    if not config.train.ema_ramp:  # A user's task, too, must not throw the average of --init-from away.
+        recipe = replace(recipe, average_ramp=0)
     return Engine(recipe, tuning, seed=config.train.seed, accumulate=config.train.accumulate, group=group)

@@ -99,11 +99,13 @@ class Callbacks:
 
     def __init__(self, callbacks: Iterable[Callback]) -> None:
         self._callbacks = list(callbacks)
-        self.want_to_stop = False
+        self.want_to_stop = self._has_started = False
         self.failure: BaseException | None = None
 
     def add(self, callback: Callback) -> None:
-        self._callbacks.append(callback)
+        """Unless there is one of its kind."""
+        if type(callback) not in map(type, self._callbacks):
+            self._callbacks.append(callback)
 
     @property
     def hear_checkpoints(self) -> bool:
@@ -115,8 +117,14 @@ class Callbacks:
                 event(callback)
             except StopTraining:
                 self.want_to_stop = True
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt) and not self._has_started:
+                    raise  # Nothing is unsaved, and the first step may be hours away.
                 self.want_to_stop, self.failure = True, self.failure or error
+
+    def start(self, config: Config, folder: Path, step: int) -> None:
+        self._has_started = True
+        self.tell(lambda callback: callback.on_start(config, folder, step))
 
     def note(self, text: str) -> None:
         self.tell(lambda callback: callback.on_note(text))

@@ -12,9 +12,10 @@ from fastmcl.distributed.ranks import Ranks
 from fastmcl.distributed.stopping import Stop, StopVote
 from fastmcl.engine.engine import Diverged, Engine
 from fastmcl.errors import FastmclError
+from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.training.callbacks import Callbacks
 from fastmcl.training.memory import memory_for
-from fastmcl.training.recorder import Recorder
+from fastmcl.training.recorder import Recorder, due_at
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,15 @@ class Loop:
     callbacks: Callbacks
     recorder: Recorder | None
     """The first rank's."""
+    pause_at: int | None = None
+    """A step at which the settings change."""
 
-    def run(self) -> Stop | None:
+    def run(self, resumed: Checkpoint | None) -> Stop | None:
         """Return what stopped the run, if anything did, and only once its last step is on the disk."""
         try:
+            with self.ranks.together():
+                if self.recorder is not None and resumed is not None:
+                    self.recorder.catch_up(resumed)
             stop = self._steps()
         except FastmclError:
             if self.recorder is not None:
@@ -38,23 +44,24 @@ class Loop:
         with self.ranks.together():
             if self.recorder is not None:
                 self.recorder.close()
-        return stop
+        owes_score = self.ranks.greatest(self.recorder is not None and self.recorder.was_cut_short)[0]
+        return None if self.engine.steps_done == self.config.train.steps and not owes_score else stop
 
     def _steps(self) -> Stop | None:
-        engine, train, score_every = self.engine, self.config.train, self.config.eval.every
-        if self.ranks.greatest(self.callbacks.want_to_stop)[0]:
+        engine, train = self.engine, self.config.train
+        if (stop := self.vote.now()) or engine.steps_done == train.steps:
             self._save_now(engine.steps_done)
-            return Stop(None)
+            return stop
         timed_from, timed_since = engine.steps_done, time.perf_counter()
         while True:
             with self.ranks.alone(), memory_for("the step", self.config):
                 engine.step()
             step = engine.steps_done
             self.callbacks.tell(methodcaller("on_step", step, train.steps))
-            stop = self.vote.after_step()
+            stop = self.vote.after_step() or (Stop(None) if step == self.pause_at else None)
             finished = step == train.steps
-            sample = finished or step % train.sample_every == 0
-            score = score_every > 0 and (finished or step % score_every == 0) and stop is None
+            sample, score = due_at(self.config, step)
+            score = score and (finished or stop is None)  # A resume takes it.
             # Scoring can outlast the grace that a scheduler gives between its signal and its kill.
             save = finished or score or stop is not None or step % train.checkpoint_every == 0
             if save or sample or step % train.log_every == 0:
@@ -70,7 +77,7 @@ class Loop:
                     self._save_now(step)
                 timed_from, timed_since = step, time.perf_counter()
             if finished or stop is not None:
-                return None if finished else stop
+                return stop
 
     def _save_now(self, step: int) -> None:
         check_ranks_agree(self.engine.state.networks, self.ranks, step)

@@ -1,10 +1,7 @@
 """How much memory there is, whether the set may have some, and what to say when it runs out."""
 
-import os
-import resource
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import torch
 
@@ -12,12 +9,12 @@ from fastmcl.config import Config
 from fastmcl.data.batches import Batches
 from fastmcl.devices import allocation_failure, is_out_of_memory
 from fastmcl.errors import UserError
+from fastmcl.runs.host_memory import host_capacity
 
 MAX_RESIDENT_CPU_BYTES = 2**28
 """On a CPU, a copy of a larger set would only repeat the system's cache."""
 RESERVE = 0.1
 """The fraction of a card that the set leaves free, for fragmentation and for libraries' own allocations."""
-CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 ADVICE = {
     "the set": 'set data.placement = "stream"',
     "the networks": "lower model.width, model.depth, model.latent or data.size",
@@ -39,17 +36,6 @@ def memory_for(what: str, config: Config) -> Iterator[None]:
         if what != "the set" and config.data.placement == "device":
             advice = f'set data.placement = "auto", which lets the set give way, or {advice}'
         raise UserError(f"there is not enough memory for {what}: {advice} ({allocation_failure(error)})") from error
-
-
-def host_capacity() -> int:
-    """The most that this process could have: the machine's memory, or less in a container or under a ulimit."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(address_space)
-    for path in CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # Absent, or "max".
-            limits.append(int(path.read_text()))
-    return min(limits)
 
 
 def capacity(device: torch.device) -> int:

@@ -7,12 +7,11 @@ from typing import Any
 
 from fastmcl import __version__
 from fastmcl.config import Config
-from fastmcl.config.data import READING_KEYS
-from fastmcl.config.local_paths import without_local_paths
 from fastmcl.config_files import (
     DEFAULTS,
     awaiting_set_size,
     build_config,
+    read_presets_settings,
     read_settings,
     read_users_settings,
     toml_value,
@@ -20,6 +19,7 @@ from fastmcl.config_files import (
 )
 from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import UserError
+from fastmcl.runs.changes import Change, values_after, values_before
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder, open_checkpoint
 from fastmcl.runs.nvidia import SHAPE_KEYS, is_nvidia_snapshot
@@ -27,16 +27,13 @@ from fastmcl.runs.outputs import check_output
 from fastmcl.tasks.samples import check_data_path, shapes_need_data, smallest_shapes
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import check_batches
+from fastmcl.training.own_task import LEFT_TO_TASK
 from fastmcl.training.preflight import check_disk, check_memory, measure
+from fastmcl.training.resume import changes_from, check_conflicts, check_learning, without_first_values
 from fastmcl.training.transfer import check_generator_fits
 
-FREE_ON_RESUME = (
-    "data.path", "data.target", "data.dataset", "data.cache", "data.placement", "engine.", "eval.", "loss.backend",
-    "train.steps", "train.accumulate", "train.init_from", "train.log_every", "train.sample_every",
-    "train.checkpoint_every", "train.keep_checkpoints", "train.keep_snapshots", "train.tensorboard",
-    *READING_KEYS,
-)  # fmt: skip
-"""Where the data is, how fast the run goes, when it reports and when it stops. The data itself must be the same."""
+FINE_TUNING = {"train.ema_ramp": 0, "augment.ramp_images": 100_000}
+"""The source's average is worth keeping, and its discriminator overfits soon. As in StyleGAN2-ADA."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +46,19 @@ class Request:
     datasets: dict[str, Any] = field(default_factory=dict)
     """Sets that are given in Python, by the setting whose path they replace."""
 
+    @property
+    def default_name(self) -> str | None:
+        """What the folder under runs/ is named after, if the user has named none."""
+        return None if self.out or self.resume or self.source is None else Path(self.source).stem
+
     def folder(self) -> RunFolder:
         if self.out and self.resume and self.out.resolve() != self.resume.resolve():
             raise UserError("--resume continues a run in its own folder; use --init-from to start another from it")
         if path := self.resume or self.out:
             return RunFolder(path)
-        if self.source is None:
+        if self.default_name is None:
             raise UserError("give a preset or a TOML file (see `fastmcl presets`), or --resume RUN")
-        return RunFolder.unused(Path(self.source).stem)
+        return RunFolder.unused(self.default_name)
 
 
 @dataclass(frozen=True)
@@ -68,27 +70,22 @@ class Plan:
     """What `--init-from` names, for a run that starts at step 0."""
     awaiting_set_size: tuple[str, ...] = ()
     """A new run's "auto" settings that are worked out again once its set has been counted."""
+    changes: list[Change] = field(default_factory=list)
+    """All of the run's, also any that lie ahead."""
+    given: tuple[str, ...] = ()
+    """The settings that the user has just chosen, against the preset's or the checkpoint's."""
 
     @property
     def step(self) -> int:
         return 0 if self.checkpoint is None else self.checkpoint.step
 
+    @property
+    def next_change(self) -> int | None:
+        return min((change.step for change in self.changes if change.step > self.step), default=None)
+
 
 def _new_plan(stated: dict[str, Any], ranks: int) -> Plan:
     return Plan(build_config(stated, ranks), awaiting_set_size=awaiting_set_size(stated))
-
-
-def _check_conflicts(checkpoint: Checkpoint, config: Config) -> None:
-    saved, now = (without_local_paths(each.flat()) for each in (checkpoint.config, config))
-    differences = "".join(
-        f"\n  {key}: {toml_value(saved.get(key, 'unset'))} in the checkpoint, {toml_value(now.get(key, 'unset'))} now"
-        for key in now | saved
-        if now.get(key) != saved.get(key) and not key.startswith(FREE_ON_RESUME)
-    )
-    if differences:
-        raise UserError(f"these settings conflict with the checkpoint (--init-from starts a new run):{differences}")
-    if config.train.steps < checkpoint.step:
-        raise UserError(f"train.steps is {config.train.steps}, but the run is already at step {checkpoint.step}")
 
 
 def _check_may_restart(folder: RunFolder, config: Config, warn: Callable[[str], None]) -> None:
@@ -111,11 +108,10 @@ def _users_settings(request: Request) -> dict[str, Any]:
 
 
 def _without_presets(
-    request: Request, stated: dict[str, Any], saved: dict[str, Any], version: str, warn: Callable[[str], None]
+    stated: dict[str, Any], own: dict[str, Any], saved: dict[str, Any], version: str, warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """Presets change between versions, and the command that started a run must still continue it."""
-    own = _users_settings(request)
-    own.setdefault("train.steps", max(saved["train.steps"], stated.get("train.steps", 0)))  # It may still extend it.
+    own = {key: value for key, value in stated.items() if key in own or key == "train.steps"}
     changed = [key for key, value in without_derived(stated).items() if key not in own and saved.get(key) != value]
     if changed:
         kept = ", ".join(f"{key} = {toml_value(saved.get(key, DEFAULTS.get(key)))}" for key in changed)
@@ -130,25 +126,33 @@ def _resumed(
         raise UserError(f"{folder.path} is not a run, and is not empty; choose another folder")
     checkpoint, damaged = folder.newest_checkpoint(warn)
     if checkpoint is not None and not folder.config_file.exists():
-        saved = checkpoint.config.flat()
+        saved = checkpoint.config.flat() | values_after(folder.changes())
     else:
         saved = folder.settings()
+    own = _users_settings(request)
     if checkpoint is None:
         _check_may_restart(folder, build_config(saved, ranks), warn)
         if request.source is not None:
             return _new_plan(stated, ranks)  # The run starts again as it is now described.
-    elif checkpoint.is_snapshot():
+        return Plan(build_config(saved | without_derived(stated), ranks))
+    if checkpoint.is_snapshot():
         raise UserError(f"step {checkpoint.step} of {folder.path} is a snapshot; --init-from starts a new run from it")
-    elif checkpoint.started_by != __version__ and request.source is not None:
-        stated = _without_presets(request, stated, saved, checkpoint.started_by, warn)
-    if saved.get("train.init_from"):  # The shape may have come from that file, which need not be there any more.
-        own = _users_settings(request)
-        stated = {key: value for key, value in stated.items() if key not in SHAPE_KEYS or key in own}
+    if saved.get("train.init_from"):  # These may have come from that file, which need not be there any more.
+        stated = {key: value for key, value in stated.items() if key not in (*SHAPE_KEYS, *FINE_TUNING) or key in own}
+    if request.source is not None:
+        if "train.steps" not in own:  # A preset may extend a run, but does not cut an extension short.
+            stated["train.steps"] = max(saved.get("train.steps", 0), stated.get("train.steps", 0))
+        first = checkpoint.config.flat() | values_before(checkpoint.changes)
+        stated = without_first_values(stated, saved, first, warn)
+        if checkpoint.started_by != __version__:
+            stated = _without_presets(stated, own, saved, checkpoint.started_by, warn)
     # What was derived at the start stays, whatever the rank count is now.
-    config = build_config(saved | without_derived(stated), ranks)
-    if checkpoint is not None:
-        _check_conflicts(checkpoint, config)
-    return Plan(config, checkpoint, damaged)
+    stated = without_derived(stated)
+    latest = build_config(saved | stated, ranks)
+    check_conflicts(checkpoint, latest, {key for key in stated if key not in own and stated[key] != saved.get(key)})
+    config, changes = changes_from(checkpoint, latest, folder.changes())
+    given = tuple(change.setting for change in changes if change.step == checkpoint.step)
+    return Plan(config, checkpoint, damaged, changes=changes, given=given)
 
 
 def _with_source(plan: Plan, request: Request, stated: dict[str, Any], ranks: int, warn: Callable[[str], None]) -> Plan:
@@ -168,12 +172,27 @@ def _with_source(plan: Plan, request: Request, stated: dict[str, Any], ranks: in
         theirs, own = source.config.model, _users_settings(request)
         fitting = {"model.latent": theirs.latent, "model.last_bias": theirs.last_bias or config.model.last_bias}
         config = build_config(config.flat() | {key: value for key, value in fitting.items() if key not in own})
+    if request.source is not None:
+        own = _users_settings(request)
+        config = build_config(config.flat() | {key: value for key, value in FINE_TUNING.items() if key not in own})
     return replace(plan, config=config, source=source)
+
+
+def _given(request: Request, stated: dict[str, Any], ranks: int) -> tuple[str, ...]:
+    """The user's own values of the settings that are left to the task, where the preset would have others."""
+    preset, own = read_presets_settings(request.source or ""), _users_settings(request)
+    others = {key: value for key, value in own.items() if key not in LEFT_TO_TASK}
+    usual, chosen = (build_config(settings, ranks).flat() for settings in (preset | others, stated))
+    return tuple(key for key in LEFT_TO_TASK if key in own and chosen[key] != usual[key])
+
+
+def check_plan_learns(plan: Plan, warn: Callable[[str], None]) -> None:
+    check_learning(build_config(plan.config.flat() | values_after(plan.changes)), plan.checkpoint, warn)
 
 
 def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Callable[[str], None]) -> Plan:
     stated = ({} if request.source is None else read_settings(request.source)) | request.overrides
-    if folder.is_vacant():
+    if request.default_name or folder.is_vacant():
         if request.source is None:
             raise UserError(f"there is no run in {folder.path} to resume; name a preset to start one")
         check_output(folder.path)
@@ -185,7 +204,11 @@ def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Callable[[s
 
     if plan.checkpoint is None and plan.config.train.init_from:
         plan = _with_source(plan, request, stated, ranks, warn)
+    if plan.checkpoint is None:
+        plan = replace(plan, given=_given(request, stated, ranks))
     check_batches(plan.config, ranks)
+    if task_for(plan.config).is_built_in:
+        check_plan_learns(plan, warn)
     if not request.datasets:  # Otherwise the paths come when those have been read.
         check_data_path(plan.config)
     return plan

@@ -1,10 +1,13 @@
 """What can be refused from the settings alone, before any slow work: sizes past the memory or the disk."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastmcl.config import Config
 from fastmcl.data.shapes import Shapes
@@ -19,6 +22,8 @@ from fastmcl.training.memory import ADVICE, capacity, memory_for
 
 DEEPEST_BUILT = 32
 """Sizes grow evenly with `model.depth`, so those of a deeper network are extrapolated."""
+MOST_BUILT = 2**25
+"""Networks of fewer numbers are built sooner than the meta device's code is imported."""
 NEAR = 100
 """A step may need about this many times the memory of its batch."""
 
@@ -30,11 +35,31 @@ class Sizes(NamedTuple):
     generator_weights: int
 
 
+class _TooLarge(Exception):
+    pass
+
+
+class _WhileSmall(TorchFunctionMode):
+    numbers = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.full, torch.randn, torch.eye):
+            self.numbers += math.prod(args[0] if isinstance(args[0], Sequence) else args)
+            if self.numbers > MOST_BUILT:
+                raise _TooLarge
+        return func(*args, **kwargs or {})
+
+
 def sketch_networks(config: Config, shapes: Shapes) -> Networks:
-    """Networks whose shapes alone matter: on the meta device, which allocates nothing, if the family allows that."""
+    """Networks whose shapes alone matter. Large ones are on the meta device, if the family allows that."""
     task = task_for(config)
-    with torch.device("meta" if task.family.tuned else "cpu"), memory_for("the networks", config):
-        return build_networks(task, shapes)
+    with memory_for("the networks", config):
+        if not task.family.tuned:
+            return build_networks(task, shapes)
+        with suppress(_TooLarge), _WhileSmall():
+            return build_networks(task, shapes)
+        with torch.device("meta"):
+            return build_networks(task, shapes)
 
 
 def _measure(config: Config, depth: int) -> Sizes:

@@ -16,8 +16,14 @@ from fastmcl.files import write_atomically
 from fastmcl.runs.best import BestCheckpoint
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder, step_of
-from fastmcl.training.callbacks import Callbacks
+from fastmcl.training.callbacks import Callbacks, Record
 from fastmcl.training.previews import Previews
+
+
+def due_at(config: Config, step: int) -> tuple[bool, bool]:
+    """Whether the step gets a sample sheet, and whether it is scored."""
+    finished, every = step == config.train.steps, config.eval.every
+    return finished or step % config.train.sample_every == 0, every > 0 and (finished or step % every == 0)
 
 
 class Recorder:
@@ -34,6 +40,8 @@ class Recorder:
         """`checkpoint_at` copies the engine's present state, given its step."""
         self._folder, self._checkpoint_at, self._previews = folder, checkpoint_at, previews
         self._config, self._callbacks, self._signals = config, callbacks, signals
+        self.was_cut_short = False
+        """Whether a signal has cost a score."""
         self._nvml = Nvml(device)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[int | None] | None = None
@@ -55,26 +63,45 @@ class Recorder:
             **statistics,
         }
         if not (sample or score or save):
-            self._log(record)
+            self._folder.log(record)
+            self._tell_log(record)
             return
         checkpoint = self._finite_checkpoint(step)
+        self._folder.log(record)
         if not score:
-            self._log(record)
+            self._tell_log(record)
         if save or sample:  # Hashing and writing overlap what follows.
             self._writing = self._writer.submit(self._write, checkpoint, save)
+        self._look_at(checkpoint, record, sample, score)
+        if self._callbacks.hear_checkpoints:  # So that they hear of it at its own step.
+            self._finish_writing(wait=True)
+
+    def catch_up(self, saved: Checkpoint) -> None:
+        """Do what was still due at a checkpoint's step when a stop or a kill came."""
+        step, checkpoint = saved.step, self._checkpoint_at(saved.step)
+        if step == 0:
+            return
+        if step > max(map(step_of, self._folder.snapshots()), default=0):
+            self._folder.save_snapshot(checkpoint)
+        record = next((record for record in reversed(self._folder.metrics()) if record["step"] == step), None)
+        sample, score = due_at(saved.config, step)
+        sample = sample and not self._folder.sample_file(step).exists()
+        score = score and self._previews.scorer is not None and "scores" not in (record or {})
+        self._look_at(checkpoint, record, sample, score)
+
+    def _look_at(self, checkpoint: Checkpoint, record: Record | None, sample: bool, score: bool) -> None:
+        step, scores = checkpoint.step, None
         try:
             if sample:
                 write_atomically(self._folder.sample_file(step), self._previews.sheet(checkpoint))
                 self._callbacks.tell(lambda callback: callback.on_sheet(step, self._folder.sample_file(step)))
             if score and (scores := self._score(checkpoint)):
-                record["scores"] = scores
+                self._folder.log_scores(step, scores)
         finally:
-            if score:
-                self._log(record)
-        if "scores" in record:
-            self._callbacks.tell(lambda callback: callback.on_scores(step, record["scores"]))
-        if self._callbacks.hear_checkpoints:  # So that they hear of it at its own step.
-            self._finish_writing(wait=True)
+            if score and record is not None:
+                self._tell_log(record | ({"scores": scores} if scores else {}))
+        if scores:
+            self._callbacks.tell(lambda callback: callback.on_scores(step, scores))
 
     def save_now(self, step: int) -> None:
         """Make sure that the step at which the run stands is on the disk."""
@@ -110,13 +137,13 @@ class Recorder:
                 scores = self._previews.scores(checkpoint)
                 self._best.make_comparable(scores, self._previews.scores)
         except Interrupted:
-            self._callbacks.warn(f"a signal cut the scoring of step {checkpoint.step} short")
+            self._callbacks.warn(f"a signal cut the scoring of step {checkpoint.step} short; a resume takes it")
+            self.was_cut_short = True
             return None
         self._best.offer(dataclasses.replace(checkpoint, scores=scores))
         return scores
 
-    def _log(self, record: dict[str, Any]) -> None:
-        self._folder.log(record)
+    def _tell_log(self, record: Record) -> None:
         self._callbacks.tell(lambda callback: callback.on_log(dict(record)))
 
     def _finish_writing(self, wait: bool) -> None:

@@ -25,6 +25,7 @@ from fastmcl.distributed.ranks import Ranks
 from fastmcl.distributed.stopping import StopSignals, StopVote
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.profiling import profile_engine
+from fastmcl.engine.recipe import Recipe
 from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import FastmclError, UserError
 from fastmcl.evaluation.scorer import training_scorer
@@ -32,14 +33,18 @@ from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder
 from fastmcl.tasks.samples import fingerprint, load_samples, shapes_of
 from fastmcl.tasks.task import task_for
-from fastmcl.training.assemble import Group, build_batches, build_engine, build_recipe
+from fastmcl.torch_defaults import keeping_gpu_state, torch_defaults
+from fastmcl.training.assemble import Group, build_batches, build_engine, recipe_of
 from fastmcl.training.callbacks import Callback, Callbacks, Outcome
+from fastmcl.training.dead_heads import DeadHeads
 from fastmcl.training.loop import Loop
 from fastmcl.training.memory import memory_for, place_set
-from fastmcl.training.plan import Plan, Request, check_plan_fits, make_plan
+from fastmcl.training.own_task import check_settings_read, settings_read
+from fastmcl.training.plan import Plan, Request, check_plan_fits, check_plan_learns, make_plan
 from fastmcl.training.previews import Previews
 from fastmcl.training.recorder import Recorder
-from fastmcl.training.summary import describe_engine, describe_placement
+from fastmcl.training.resume import describe_change, restore
+from fastmcl.training.summary import describe_engine, describe_placement, describe_rates, describe_recipe
 from fastmcl.training.tensorboard import TensorBoard
 from fastmcl.training.transfer import describe_source, take_weights
 from fastmcl.training.tuning import decide_tuning
@@ -57,10 +62,16 @@ def run_training(
 ) -> Outcome:
     """Train on every rank of the job. `signals` listens from the first step on, until the caller closes it."""
     outcome = None
-    with Ranks.joined() as ranks:
+    with torch_defaults(), Ranks.joined() as ranks:
         listeners = Callbacks(callbacks if ranks.is_first else [])
         try:
-            outcome = Session(request, ranks, listeners, signals).run(profile)
+            listeners.add(DeadHeads(listeners))
+            session = Session(request, ranks, listeners, signals)
+            reached = session.run(profile)
+            while session.has_paused:  # The engine is built anew for the settings that follow.
+                session = Session(Request(resume=reached.folder), ranks, listeners, signals)
+                reached = session.run(profile=False)
+            outcome = reached
         except FastmclError as error:  # Told before any rank exits, since a launcher then ends the others.
             listeners.tell(methodcaller("on_error", error))
             raise
@@ -75,20 +86,22 @@ class Session:
     def __init__(self, request: Request, ranks: Ranks, callbacks: Callbacks, signals: StopSignals) -> None:
         self._request, self._ranks, self._callbacks, self._signals = request, ranks, callbacks, signals
         self._folder = request.folder()
+        self.has_paused = False
+        """Whether it ended only because it came to a change that the run had made before it lost a checkpoint."""
 
     def run(self, profile: bool) -> Outcome:
         ranks, callbacks = self._ranks, self._callbacks
         with ExitStack() as stack:
             plan, is_new = self._agree_on_plan(stack)
             tuning = self._tune(plan)
+            stack.enter_context(keeping_gpu_state(tuning.device))
             stack.enter_context(tuning.applied())
             plan = self._with_datasets_stored(plan)
             group = ranks.gradient_group(tuning.device)
             samples, batches = self._load_data(plan.config, tuning.device, group)
             plan = self._fitted_to_set(plan, len(samples.array))
             config, shapes = plan.config, self._agree_on_shapes(plan, samples)
-            with ranks.together(), memory_for("the networks", config):
-                recipe = build_recipe(config, samples, shapes, batches, tuning, group, note=callbacks.note)
+            recipe = self._recipe(plan, samples, shapes, batches, tuning, group)
             with ranks.alone(), memory_for("the networks", config):
                 engine = build_engine(config, recipe, tuning, group)
             stack.callback(engine.close)
@@ -100,9 +113,9 @@ class Session:
                     previews = self._previews(checkpoint_at(plan.step), samples, tuning.device)
                     if is_new:
                         self._claim_folder(stack)
+            self._folder = RunFolder(Path(self._from_first_rank(str(self._folder.path))))
             self._share_state(engine)
-            has_steps_left = engine.steps_done < config.train.steps
-            if has_steps_left:
+            if engine.steps_done < config.train.steps:
                 self._warm_up(config, engine, profile)
                 with ranks.together():
                     if previews is not None:
@@ -112,18 +125,20 @@ class Session:
 
             with ranks.together():
                 if previews is not None:
-                    self._folder.begin(config, plan.step, plan.damaged)
+                    self._folder.begin(config, plan.step, plan.damaged, plan.changes)
                     callbacks.note(f"run     {self._folder.path}")
                     recorder = Recorder(
                         self._folder, checkpoint_at, previews, config, tuning.device, callbacks, self._signals
                     )
-                    callbacks.tell(lambda callback: callback.on_start(config, self._folder.path, plan.step))
+                    callbacks.start(config, self._folder.path, plan.step)
                 self._signals.listen()
             vote = StopVote(ranks, self._signals, lambda: callbacks.want_to_stop)
+            pause_at = self._from_first_rank(plan.next_change)
             try:
-                stop = Loop(config, engine, ranks, vote, callbacks, recorder).run() if has_steps_left else None
+                stop = Loop(config, engine, ranks, vote, callbacks, recorder, pause_at).run(plan.checkpoint)
             except FastmclError as error:
                 raise self._with_last_checkpoint(error) from error
+            self.has_paused = stop is not None and engine.steps_done == pause_at and vote.now() is None
             stopped_by = None if stop is None else stop.signal
             return Outcome(self._folder.path, tuning.device, engine.steps_done, stop is None, stopped_by)
 
@@ -135,14 +150,13 @@ class Session:
         plan, is_new = None, True
         with self._ranks.together():
             if self._ranks.is_first:
-                is_new = not self._folder.is_run()
+                is_new = bool(self._request.default_name) or not self._folder.is_run()
                 if self._request.resume and not is_new:
                     stack.enter_context(self._folder.locked())
                 plan = make_plan(self._request, self._folder, self._ranks.count, self._callbacks.warn)
                 if plan.config.train.tensorboard:
                     self._callbacks.add(TensorBoard())
-        folder, settings = self._from_first_rank([str(self._folder.path), plan and plan.config.flat()])
-        self._folder = RunFolder(Path(folder))
+        settings = self._from_first_rank(plan and plan.config.flat())
         return plan or Plan(build_config(settings)), is_new
 
     def _with_datasets_stored(self, plan: Plan) -> Plan:
@@ -173,10 +187,10 @@ class Session:
         """A resumed run keeps the units in which its networks have learnt."""
         shapes = shapes_of(plan.config, samples)
         units = plan.checkpoint.shapes if plan.checkpoint and plan.checkpoint.shapes == shapes else shapes
-        centre, scale = self._from_first_rank([units.centre, units.scale])
+        centre, scale, float64 = self._from_first_rank([units.centre, units.scale, units.float64])
         if scale:
             self._callbacks.note("data    standardised for training; samples and scores stay in its own units")
-        return replace(shapes, centre=tuple(centre), scale=tuple(scale))
+        return replace(shapes, centre=tuple(centre), scale=tuple(scale), float64=float64)
 
     def _tune(self, plan: Plan) -> Tuning:
         config, ranks = plan.config, self._ranks
@@ -187,6 +201,8 @@ class Session:
                 check_plan_fits(plan, self._folder, tuning, ranks.count)
         for line in describe_engine(config, tuning, ranks.count):
             self._callbacks.note(line)
+        for line in tuning.notes:
+            self._callbacks.warn(line)
         return tuning
 
     def _load_data(self, config: Config, device: torch.device, group: Group) -> tuple[Samples, Batches]:
@@ -198,6 +214,23 @@ class Session:
             self._tell_account(samples.notes, describe_data(samples, resident))
         return samples, batches
 
+    def _recipe(
+        self, plan: Plan, samples: Samples, shapes: Shapes, batches: Batches, tuning: Tuning, group: Group
+    ) -> Recipe:
+        config, callbacks, task = plan.config, self._callbacks, task_for(plan.config)
+        with self._ranks.together(), memory_for("the networks", config):
+            recipe = recipe_of(task, samples, shapes, batches, tuning, group)
+        for line in (*task.notes, describe_rates(config) if task.is_built_in else describe_recipe(recipe)):
+            callbacks.note(line)
+        if not task.is_built_in:
+            with self._ranks.alone(), memory_for("the step", config):
+                read = settings_read(config, samples, shapes, batches, tuning, group)
+            with self._ranks.together():
+                check_settings_read(config, read, plan.given, callbacks.note)
+                if self._ranks.is_first and "generator.lr_schedule" in read:
+                    check_plan_learns(plan, callbacks.warn)
+        return recipe
+
     def _load_state(self, plan: Plan, engine: Engine, samples: Samples, shapes: Shapes) -> Callable[[int], Checkpoint]:
         """Give the engine the weights to start from. Return what makes a checkpoint of its state at a step."""
         config = plan.config
@@ -208,10 +241,18 @@ class Session:
         if plan.checkpoint is not None:
             blank.started_by = plan.checkpoint.started_by
             self._resume(engine, plan.checkpoint, blank, samples)
+            for change in plan.changes:
+                if change.step >= plan.step:
+                    self._callbacks.note(describe_change(change))
         elif plan.source is not None:
             self._callbacks.note(describe_source(Path(config.train.init_from), plan.source))
             take_weights(config, engine.state, plan.source, self._callbacks.note)
-        return lambda step: replace(blank, step=step, tensors=engine.state.snapshot())
+
+        def checkpoint_at(step: int) -> Checkpoint:
+            changes = [change for change in plan.changes if change.step < step]
+            return replace(blank, step=step, tensors=engine.state.snapshot(), changes=changes)
+
+        return checkpoint_at
 
     def _previews(self, checkpoint: Checkpoint, samples: Samples, device: torch.device) -> Previews:
         config, scorer = checkpoint.config, None
@@ -225,7 +266,10 @@ class Session:
 
     def _claim_folder(self, stack: ExitStack) -> None:
         """A run that fails before its first step leaves no folder behind."""
-        existed = self._folder.path.exists()
+        name = self._request.default_name
+        existed = not name and self._folder.path.exists()
+        if name:
+            self._folder = RunFolder.create_unused(name)
         stack.enter_context(self._folder.locked())
         if not self._folder.is_vacant():
             raise UserError(f"another run has started in {self._folder.path}")
@@ -268,7 +312,7 @@ class Session:
                 f"the data differs from the run's: {saved.data} in the checkpoint, {now.data} now. "
                 "Use --init-from to start a new run on it"
             )
-        engine.restore(saved.tensors, saved.step)
+        restore(engine, saved, now.config)
         self._callbacks.note(f"resuming from step {saved.step}")
         changes = [f"{k} {saved.made_on.get(k)} → {v}" for k, v in now.made_on.items() if saved.made_on.get(k) != v]
         if engine.tuning.device.type == "cuda" and not engine.tuning.deterministic:

@@ -2,26 +2,34 @@
 
 import math
 
-from fastmcl.config import Config
+from fastmcl.config import Config, NetworkSettings
 from fastmcl.devices import device_name
+from fastmcl.engine.recipe import Recipe
 from fastmcl.engine.tuning import Tuning
 from fastmcl.files import format_bytes
+from fastmcl.tasks.optimizers import first_rate
 from fastmcl.tasks.task import task_for
 
 SMALL_RANK_PIXELS = 32 * 64 * 64
 """A rule of thumb: below about this many real pixels a rank, launches and communication outweigh the arithmetic."""
 
 
+def _average(decay: float) -> str:
+    return f"EMA on ({decay:g})" if decay else "EMA off"
+
+
 def describe_engine(config: Config, tuning: Tuning, ranks: int) -> list[str]:
-    train = config.train
-    batch = f"batch   {train.batch} real + {train.latent_batch} generated"
+    """Of a user's task, only what holds whatever it does. `describe_recipe` tells the rest."""
+    train, is_built_in = config.train, task_for(config).is_built_in
+    batches = {"real": train.batch} | ({"generated": train.latent_batch} if is_built_in else {})
+    batch = f"batch   {' + '.join(f'{size} {kind}' for kind, size in batches.items())}"
     if ranks > 1:
-        batch += f", or {train.batch // ranks} + {train.latent_batch // ranks} per rank on {ranks} ranks"
+        batch += f", or {' + '.join(str(size // ranks) for size in batches.values())} per rank on {ranks} ranks"
     if train.accumulate > 1:
         batch += f", in {train.accumulate} passes"
     lines = [
         f"device  {device_name(tuning.device)}",
-        f"engine  {tuning.describe()}, EMA {f'on ({train.ema:g})' if train.ema else 'off'}",
+        f"engine  {tuning.describe()}" + (f", {_average(train.ema)}" if is_built_in else ""),
         batch,
     ]
     pixels = 1 if task_for(config).family.points else math.prod(config.data.image_shape[1:])
@@ -30,6 +38,25 @@ def describe_engine(config: Config, tuning: Tuning, ranks: int) -> list[str]:
             "        too small a batch per rank for more GPUs to help; raise train.batch and train.latent_batch"
         )
     return lines
+
+
+def _rate(config: Config, side: NetworkSettings) -> str:
+    rate = first_rate(config, side)
+    text = f"{rate:g}" + (f" after {side.lr_warmup:,} steps of warm-up" if side.lr_warmup else "")
+    if side.lr_schedule == "constant":
+        return text
+    return f"{text}, {side.lr_schedule} to {rate * side.lr_final:g} at step {config.schedule.steps:,}"
+
+
+def describe_rates(config: Config) -> str:
+    """Of a built-in task, once the set's size has decided those that are derived."""
+    return f"rates   generator {_rate(config, config.generator)}; discriminator {_rate(config, config.discriminator)}"
+
+
+def describe_recipe(recipe: Recipe) -> str:
+    """What a user's task has chosen for itself."""
+    rates = (f"{name} {adam.lr:g}{', scheduled' if adam.schedule else ''}" for name, adam in recipe.optimizers.items())
+    return f"rates   {'; '.join(rates)}; {_average(recipe.averaged.get('generator', 0))}"
 
 
 def describe_placement(size: int, resident: bool) -> str:

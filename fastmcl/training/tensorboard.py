@@ -18,6 +18,7 @@ class TensorBoard(Callback):
         self._writer: Any = None
 
     def on_start(self, config: Config, folder: Path, step: int) -> None:
+        self.on_end(None)  # A run starts again at each change that it makes anew.
         self._writer = self._new_writer(folder / "tensorboard", purge_step=step + 1)
 
     def on_log(self, record: Record) -> None:

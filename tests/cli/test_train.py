@@ -15,6 +15,8 @@ from fastmcl.engine.engine import Engine
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder
+from fastmcl.training.callbacks import Callbacks
+from fastmcl.training.dead_heads import DeadHeads
 from helpers.commands import FASTMCL, finish, last_checkpoint, settings, start
 
 
@@ -79,9 +81,9 @@ def test_the_ring_finds_all_its_modes(fastmcl):
 
 
 def test_dead_heads_are_reported_once_and_not_at_the_start(capsys):
-    display = Display()
+    watcher = DeadHeads(Callbacks([Display()]))
     for step, shares in enumerate([[1, 0, 0], [1, 0, 0], [0.4, 0.3, 0.3], [0.5, 0, 0.5], [0.5, 0, 0.5]], start=1):
-        display.on_log({"step": 100 * step, "ms_per_step": 1, "images_per_second": 1, "discriminator.share": shares})
+        watcher.on_log({"step": 100 * step, "discriminator.share": shares})
     (warning,) = capsys.readouterr().err.splitlines()
     assert "1 of 3 heads have died by step 400 (head 1)" in warning
 

@@ -44,12 +44,14 @@ def test_the_command_that_began_it_continues_it(fastmcl, tiny, source):
     resumed, whole = (Checkpoint.load(last_checkpoint(Path(run))) for run in ("run", "whole"))
     assert resumed.config == whole.config and resumed.started_by == "0.1.0"
     assert_same_tensors(resumed.tensors, whole.tensors)
-    err = fastmcl(*train, "--resume", "run", "--set", "loss.beta_load=0.5", status=2).err
-    assert "loss.beta_load: 0.0 in the checkpoint, 0.5 now" in err
+    err = fastmcl(*train, "--resume", "run", "--set", "model.class_code=fixed", status=2).err
+    assert 'model.class_code: "learned" in the checkpoint, "fixed" now' in err
 
 
 def test_a_changed_preset_gives_way_only_to_an_earlier_versions_run(fastmcl, tiny):
-    fastmcl("train", *tiny, "--set", "optimizer.beta2=0.25", "--out", "run", "--steps", 1)
+    fastmcl(
+        "train", *tiny, *settings({"optimizer.beta2": 0.25, "model.first_bias": False}), "--out", "run", "--steps", 1
+    )
     again = ["train", *tiny, "--resume", "run", "--steps", 2]
     assert "optimizer.beta2: 0.25 in the checkpoint" in fastmcl(*again, status=2).err
     as_version_0_1_wrote_it(Path("run"))

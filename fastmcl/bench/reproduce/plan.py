@@ -67,7 +67,7 @@ class Row:
         """Rows with the same data and settings share their runs, also between experiments."""
         config, usual = self.config(seed), DEFAULTS | EARLIER_DEFAULTS
         # A run that is not scored as it trains can be scored in any way afterwards.
-        ignored = PLACES if config.eval.every else (*PLACES, "eval.")
+        ignored = (*PLACES, "data.legacy", *(() if config.eval.every else ("eval.",)))
         own = {k: v for k, v in config.flat().items() if v != usual.get(k) and not k.startswith(ignored)}
         return f"{self.data_name}-{hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:12]}"
 

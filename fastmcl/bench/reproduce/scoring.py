@@ -60,9 +60,9 @@ def history(folder: RunFolder) -> list[Scores]:
 def _from_the_log(folder: RunFolder) -> Scores:
     records = folder.metrics()
     scores = {"seconds_per_step": statistics.median(record["ms_per_step"] for record in records) / 1000}
-    if mebibytes := [record["nvml_process_mib"] for record in records if record["nvml_process_mib"]]:
+    if mebibytes := [record["nvml_process_mib"] for record in records if record.get("nvml_process_mib")]:
         scores["memory"] = max(mebibytes) * 2**20 / 1e6
-    return scores | (adversarial_losses(records[-1]) if "discriminator.fake" in records[-1] else {})
+    return scores | next((adversarial_losses(r) for r in reversed(records) if "discriminator.fake" in r), {})
 
 
 def _remembered(folder: RunFolder, question: list[Any], wanted: set[str], answer: Callable[[], Scores]) -> Scores:
