@@ -41,8 +41,9 @@ class FlatWeights:
     ) -> None:
         """With a `copy_dtype`, each weight that autocast would cast to it is kept in that type as well."""
         from fastmcl_kernels import adam
+        from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 
-        self._block = adam.BLOCK
+        self._block = LAUNCH_SETTINGS["adam"]["block"]
         layers = (layer for network in networks.values() for layer in network.modules())
         cast: list[Any] = [layer for layer in layers if copy_dtype and type(layer) in AUTOCAST_LAYERS]
         self._copied = [layer for layer in cast if isinstance(layer.weight, nn.Parameter) and _is_trained(layer.weight)]
@@ -53,19 +54,19 @@ class FlatWeights:
         for name in sorted(networks, key=lambda name: name not in averages):  # So that `averages` can be short.
             for parameter in filter(_is_trained, networks[name].parameters()):
                 self.slots[parameter] = adam.Slot(blocks, parameter.numel(), name in averages, parameter in copied)
-                blocks += -(-parameter.numel() // adam.BLOCK)
+                blocks += -(-parameter.numel() // self._block)
             averaged_blocks = blocks if name in averages else averaged_blocks
 
         def zeros(count: int, dtype: torch.dtype | None = torch.float32) -> Tensor:
             return torch.zeros(count, dtype=dtype, device=next(iter(self.slots)).device)
 
-        size = blocks * adam.BLOCK
+        size = blocks * self._block
         self.buffers = adam.FlatState(
             weights=zeros(size),
             exp_avg=zeros(size),
             exp_avg_sq=zeros(size),
             steps=zeros(blocks),
-            averages=zeros(averaged_blocks * adam.BLOCK) if averaged_blocks else None,
+            averages=zeros(averaged_blocks * self._block) if averaged_blocks else None,
             copies=zeros(size, copy_dtype) if copied else None,
         )
         for weight in self.slots:

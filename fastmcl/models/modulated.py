@@ -76,7 +76,8 @@ def modulations(layers: list[ModulatedConv], styles: Tensor, batched: bool) -> l
     with torch.autocast(styles.device.type, enabled=False):
         weights = _stacked([layer.affine.weight for layer in layers])
         biases = _stacked([layer.affine.bias for layer in layers])
-        scales = (styles.transpose(0, 1) * layers[0].affine.gain) @ weights.mT + biases[:, None]
+        # With the weights on the left, their gradients come in their own layout and need no copy.
+        scales = (weights @ (styles.permute(1, 2, 0) * layers[0].affine.gain)).mT.contiguous() + biases[:, None]
         if not layers[0].demodulate:
             return [
                 Modulation(row[:, : layer.weight.shape[1]], None)

@@ -1,8 +1,9 @@
 """A stub CUDA card, on which PyTorch's allocator, graph capture, Inductor and Triton's launchers run for real.
 
-Its kernels compute nothing, so it shows what is launched, and never a value or a time. To list a run's launches:
+It never shows a time. count_graphs.py lists what a run launches, and compute.py also gives the launches their values:
 
     python tests/cuda_stub/stub_card.py tests/cuda_stub/count_graphs.py --list train benchmark --data x.npy --steps 1
+    python tests/cuda_stub/stub_card.py tests/cuda_stub/compute.py train ring --steps 3
 
 CUDA_STUB_ARCH (75, 80, 86 or 90) and CUDA_STUB_COUNT choose the cards. It needs g++ and a CUDA 13 build of torch.
 """
@@ -17,12 +18,14 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 from filelock import FileLock
 
 SOURCES = Path(__file__).parent / "stub"
 SITE = Path(find_spec("torch").origin).parents[1]
 STUBBED = re.compile(r"__cuda|cuda|cu[A-Z]|cublas|cudnn|nccl")
 LEFT_REAL = re.compile(r"cuFile|cudnnGet(Version|Property|CudartVersion|ErrorString)|ncclGet(Version|ErrorString)")
+needs_cuda_build = pytest.mark.skipif(not (SITE / "nvidia/cu13").exists(), reason="needs a CUDA 13 build of torch")
 
 
 def imported_symbols():

@@ -7,16 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from cuda_stub.stub_card import environment
+from cuda_stub.stub_card import environment, needs_cuda_build
 
 from helpers.commands import FASTMCL, TORCHRUN, finish, settings, start
 
 COUNT_GRAPHS = Path(__file__).with_name("count_graphs.py")
 LOAD_TERM = {"loss.beta_load": 0.5}  # It must add no launch.
-pytestmark = pytest.mark.skipif(
-    not (torch.version.cuda or "").startswith("13."), reason="needs a CUDA 13 build of torch"
-)
+pytestmark = needs_cuda_build
 
 
 def capture(preset, data, overrides=(), cubins=False, arch=90, ranks=1):

@@ -5,18 +5,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
-import torch
 from api.networks import SMALL
-from cuda_stub.stub_card import environment
+from cuda_stub.stub_card import environment, needs_cuda_build
 
 from helpers.commands import FASTMCL, blobs, finish, settings, start
 
 COUNT_GRAPHS = Path(__file__).with_name("count_graphs.py")
 PLUGIN = Path(__file__).parents[1] / "api" / "networks.py"
-pytestmark = pytest.mark.skipif(
-    not (torch.version.cuda or "").startswith("13."), reason="needs a CUDA 13 build of torch"
-)
+pytestmark = needs_cuda_build
 
 
 def train(program, overrides, status=0):

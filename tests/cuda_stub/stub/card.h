@@ -44,6 +44,8 @@ struct State {
   string log, last_op;
   unsigned long long ids = 0;
   int contexts = 0;
+  bool expects_redoing = false;
+  int (*redo_collective)(const char* name, void* from, void* to, size_t count, int type, int argument) = nullptr;
 };
 
 inline State& state() {
@@ -65,6 +67,7 @@ inline int shared_memory_limit() {
 inline int multiprocessors() { return arch() == 90 ? 132 : arch() == 80 ? 108 : 40; }
 
 inline thread_local int device = 0;
+inline thread_local bool redoing = false;  // Python is about to compute what this thread launches.
 inline thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 inline thread_local cudaError_t last_error = cudaSuccess;
 
@@ -102,8 +105,9 @@ inline bool forbidden_by_a_capture() {
   return false;
 }
 
-inline void record_launch(void* stream, const string& what) {
+inline void record_launch(void* stream, const string& what, bool done = false) {
   Lock lock(state().mutex);
+  if (state().expects_redoing && !redoing && !done) log_line("UNREDONE " + what);
   if (Capture* c = capture_of(stream))
     c->nodes.push_back(what);
   else if (!state().capturing.empty())
@@ -116,7 +120,7 @@ inline cudaError_t launch(const void* f, dim3 g, void* stream) {
   Lock lock(state().mutex);
   auto it = state().names.find(f);
   string name = it == state().names.end() ? "?" : it->second;
-  if (!state().capturing.empty())
+  if (!state().capturing.empty() || (state().expects_redoing && !redoing))
     if (char* plain = abi::__cxa_demangle(name.c_str(), 0, 0, 0)) {
       name = plain;
       free(plain);

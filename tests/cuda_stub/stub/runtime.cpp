@@ -10,6 +10,10 @@ const char* stub_take() {
   return kept.c_str();
 }
 
+void stub_expect_redoing() { state().expects_redoing = true; }
+
+void stub_redoing(int on) { redoing = on; }
+
 void** __cudaRegisterFatBinary(void*) {
   static void* handle;
   return &handle;
@@ -178,8 +182,10 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* a, const void* p) {
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t n, cudaMemcpyKind kind, cudaStream_t s) {
   if (capture_of(s) && kind != cudaMemcpyDeviceToDevice) log_line("HOSTCOPY in a capture, bytes=" + to_string(n));
-  record_launch(s, string("memcpy ") + (kind == 1 ? "HtoD" : kind == 2 ? "DtoH" : "DtoD") + " bytes=" + to_string(n));
-  if (!capture_of(s) && (kind != cudaMemcpyDeviceToDevice || n < 1 << 20)) memmove(to, from, n);
+  bool done = !capture_of(s) && (kind != cudaMemcpyDeviceToDevice || n < 1 << 20);
+  string direction = kind == 1 ? "HtoD" : kind == 2 ? "DtoH" : "DtoD";
+  record_launch(s, "memcpy " + direction + " bytes=" + to_string(n), done);
+  if (done) memmove(to, from, n);
   return cudaSuccess;
 }
 
