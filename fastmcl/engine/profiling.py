@@ -1,5 +1,6 @@
 """Where a step's time goes: by part, and by kernel."""
 
+import json
 import tempfile
 import time
 from collections import defaultdict
@@ -57,7 +58,9 @@ def profile_engine(engine: Engine, steps: int, trace: Path | None = None) -> Pro
     if trace is not None:
         with tempfile.TemporaryDirectory() as folder:  # The profiler only logs a failure to write.
             profiler.export_chrome_trace(f"{folder}/trace.json")
-            write_atomically(trace, Path(folder, "trace.json").read_bytes())
+            events = json.loads(Path(folder, "trace.json").read_bytes())
+        shared = {key: value for key, value in events.items() if key not in ("traceName", "host_name")}
+        write_atomically(trace, json.dumps(shared).encode())
 
     kernels, communication = [], 0.0
     for event in profiler.key_averages():

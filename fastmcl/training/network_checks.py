@@ -135,7 +135,9 @@ def _check_range(config: Config, shapes: Shapes, samples: Samples, generator: nn
         points = torch.tensor(spread(samples.array, 2000))
         points = PointUnits(shapes).standardise(points) if shapes.scale else points
         low, high = np.quantile(points.numpy(), [0.01, 0.99]).tolist()
-        what = f"the points, as the networks see them, mostly run from {low:.2f} to {high:.2f}. End it in a linear layer"
+        what = (
+            f"the points, as the networks see them, mostly run from {low:.2f} to {high:.2f}. End it in a linear layer"
+        )
     noise, *conditions = example_inputs(task_for(config), shapes)
     inputs, margin = [torch.randn(8, noise.shape[1]), *(x[[0] * 8] for x in conditions)], (1 - REACH) * (high - low) / 2
     for goal, direction in ((low + margin, -1), (high - margin, 1)):

@@ -14,8 +14,6 @@ from torch import Tensor
 from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 from fastmcl_kernels.tiles import ceil_div, narrow
 
-BLOCK = LAUNCH_SETTINGS["adam"]["block"]
-
 
 class FlatState(NamedTuple):
     """The buffers. The last two are None where nothing uses them, and may end after the last block that does."""

@@ -79,10 +79,10 @@ def test_sizes_that_split_the_work(shape, side, device):
 
 def test_programs_that_take_several_tiles(device, monkeypatch):
     """A small grid gives modest inputs the launch settings of a million rows."""
-    from fastmcl_kernels import gradients, terms
+    from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 
-    for module in (gradients, terms):
-        monkeypatch.setattr(module, "FULL_GRID", 4)
+    for name in ("gradients_many_rows", "terms_many_rows"):
+        monkeypatch.setitem(LAUNCH_SETTINGS[name], "programs", 4)
     check("discriminator", random_inputs(900, 1300, 20, 10, device=device), LossConfig(tau=0.1, **EVERY_TERM))
 
 
