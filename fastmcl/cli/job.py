@@ -12,7 +12,7 @@ from fastmcl.distributed.stopping import StopSignals
 from fastmcl.errors import STOPPED_STATUS, FastmclError
 from fastmcl.tasks.samples import load_samples, shapes_need_data, shapes_of
 from fastmcl.training.plan import Request, check_plan_fits, make_plan
-from fastmcl.training.resume import describe_change
+from fastmcl.training.resume import describe_changes
 from fastmcl.training.session import run_training
 from fastmcl.training.summary import describe_engine
 from fastmcl.training.transfer import check_generator_fits
@@ -51,8 +51,8 @@ def print_plan(request: Request, ranks: int) -> None:
     check_plan_fits(plan, folder, tuning, ranks)
     if plan.source is not None and shapes_need_data(config):
         check_generator_fits(config, shapes_of(config, load_samples(config)), plan.source)
-    comments = [f"# {line}" for line in (*describe_engine(config, tuning, ranks), *tuning.notes)]
-    comments += [f"# {describe_change(change)}" for change in plan.changes if change.step >= plan.step]
+    lines = *describe_engine(config, tuning, ranks), *tuning.notes, *describe_changes(plan.changes, plan.step)
+    comments = [f"# {line}" for line in lines]
     if plan.awaiting_set_size:
         comments.append('# What is "auto" under [optimizer] is decided when the set has been counted.')
     for line in [*comments, "", *to_toml(config, plan.awaiting_set_size).splitlines()]:

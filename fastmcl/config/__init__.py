@@ -142,6 +142,9 @@ class TrainSettings(Section):
     memory."""
     assign_by_label: bool = False
     """Make each real sample's class its expert."""
+    wrong_labels: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """With `model.conditional`, the share of each real batch that gets [another sample's class](conditional.md#classes)
+    and counts as fake."""
     ema: Decay = 0.999
     """Decay of the generator's moving average; 0 switches it off."""
     ema_ramp: Annotated[int, Field(ge=0, lt=2**31)] = 9

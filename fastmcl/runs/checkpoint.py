@@ -64,6 +64,8 @@ class Checkpoint:
     """The version of fastmcl that took the run's first step."""
     changes: list[Change] = field(default_factory=list)
     """The settings that resumes changed before this step."""
+    head_classes: list[str] = field(default_factory=list)
+    """With `train.assign_by_label`, the name of each head's class."""
 
     def non_finite(self) -> str | None:
         """The name of a tensor that holds a NaN or an infinity."""
@@ -90,6 +92,7 @@ class Checkpoint:
             "made_on": self.made_on,
             "scores": self.scores,
             "class_counts": self.class_counts,
+            "head_classes": self.head_classes,
             "started_by": self.started_by,
             "changes": [*map(asdict, self.changes)],
         }
@@ -123,6 +126,7 @@ class Checkpoint:
             tensors=tensors,
             scores=header["scores"],
             class_counts=header["class_counts"],
+            head_classes=header["head_classes"],
             started_by=header["started_by"],
             changes=[Change(**change) for change in header["changes"]],
         )

@@ -18,6 +18,6 @@ def migrated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrated_header(header: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 lacks the points' units, the class counts and the version. Formats 1 and 2 lack the changes."""
+    """With the entries that formats 1 and 2 lack, at the values that describe their runs."""
     shapes = {"centre": [], "scale": [], "float64": False} | header["shapes"]
-    return {"class_counts": [], "started_by": "0.1.0", "changes": []} | header | {"shapes": shapes}
+    return {"class_counts": [], "started_by": "0.1.0", "changes": [], "head_classes": []} | header | {"shapes": shapes}

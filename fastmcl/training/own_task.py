@@ -17,7 +17,7 @@ from fastmcl.training.assemble import Group, build_engine, recipe_of
 
 SIZES = ("model.heads", "train.latent_batch")
 """A task that has no heads, or makes a fake for each real sample, rightly has no use for these."""
-ZERO_IS_OFF = ("penalty.", "augment.", "train.ema", "model.conditional", "model.spectral_norm")
+ZERO_IS_OFF = ("penalty.", "augment.", "train.ema", "train.wrong_labels", "model.conditional", "model.spectral_norm")
 OTHERS = ("loss.", "schedule.", "optimizer.", "generator.", "discriminator.", "gman.", "translation.", "text.")
 LEFT_TO_TASK = tuple(
     key
@@ -27,8 +27,9 @@ LEFT_TO_TASK = tuple(
 """The settings that do nothing unless the task acts on them."""
 
 
-def _recording(name: str, section: Section, read: set[str]) -> Section:
-    values = dict(section)
+def recording_section(name: str, section: Section, read: set[str], **replaced: Any) -> Section:
+    """A copy that adds to `read` the dotted name of each setting that is looked up."""
+    values = dict(section) | replaced
 
     def record(self: Section, attribute: str) -> Any:
         # pydantic takes `__dict__` to dump or copy a whole section.
@@ -44,7 +45,7 @@ def settings_read(
 ) -> set[str]:
     read: set[str] = set()
     usual = task_for(config)
-    recording = config.model_copy(update={name: _recording(name, section, read) for name, section in config})
+    recording = config.model_copy(update={name: recording_section(name, section, read) for name, section in config})
     read.clear()
     task = type(usual)(recording, usual.family)
     _ = task.condition, task.labels_needed_by, task.batches(samples, lambda arrays, seed: batches)

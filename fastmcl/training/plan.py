@@ -9,6 +9,7 @@ from fastmcl import __version__
 from fastmcl.config import Config
 from fastmcl.config_files import (
     DEFAULTS,
+    DERIVABLE_KEYS,
     awaiting_set_size,
     build_config,
     read_presets_settings,
@@ -22,12 +23,11 @@ from fastmcl.errors import UserError
 from fastmcl.runs.changes import Change, values_after, values_before
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder, open_checkpoint
-from fastmcl.runs.nvidia import SHAPE_KEYS, is_nvidia_snapshot
+from fastmcl.runs.nvidia import SHAPE_KEYS, WIDTH_KEYS, is_nvidia_snapshot
 from fastmcl.runs.outputs import check_output
 from fastmcl.tasks.samples import check_data_path, shapes_need_data, smallest_shapes
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import check_batches
-from fastmcl.training.own_task import LEFT_TO_TASK
 from fastmcl.training.preflight import check_disk, check_memory, measure
 from fastmcl.training.resume import changes_from, check_conflicts, check_learning, without_first_values
 from fastmcl.training.transfer import check_generator_fits
@@ -160,30 +160,33 @@ def _with_source(plan: Plan, request: Request, stated: dict[str, Any], ranks: in
     path = Path(plan.config.train.init_from)
     if not path.exists():
         raise UserError(f"--init-from: {path} does not exist")
-    source, config = open_checkpoint(path, warn), plan.config
-    if is_nvidia_snapshot(path) and request.source is not None:
+    source, config, own = open_checkpoint(path, warn), plan.config, _users_settings(request)
+    if request.source is None:  # A run that starts again has its settings already.
+        return replace(plan, source=source)
+    theirs, fitting = source.config.flat(), dict(FINE_TUNING)
+    if is_nvidia_snapshot(path):
         if config.model.kind != source.config.model.kind:
             raise UserError(f"--init-from: {path} holds StyleGAN2, not {config.model.kind}; use the preset photos")
-        shape = {key: value for key, value in source.config.flat().items() if key in SHAPE_KEYS}
+        shape = {key: theirs[key] for key in SHAPE_KEYS}
         shape["model.conditional"] |= config.model.conditional  # A preset with classes keeps them.
-        config = build_config(stated | shape | _users_settings(request), ranks)
-    if source.config.model.kind == config.model.kind == "dcgan":
+        config = build_config(stated | shape | own, ranks)
+    elif source.config.model.kind == config.model.kind == "stylegan2":
+        fitting |= {key: theirs[key] for key in WIDTH_KEYS}
+    elif source.config.model.kind == config.model.kind == "dcgan":
         # The quick presets differ in these, and the source's generator would not fit without its own.
-        theirs, own = source.config.model, _users_settings(request)
-        fitting = {"model.latent": theirs.latent, "model.last_bias": theirs.last_bias or config.model.last_bias}
-        config = build_config(config.flat() | {key: value for key, value in fitting.items() if key not in own})
-    if request.source is not None:
-        own = _users_settings(request)
-        config = build_config(config.flat() | {key: value for key, value in FINE_TUNING.items() if key not in own})
+        fitting["model.latent"] = theirs["model.latent"]
+        fitting["model.last_bias"] = theirs["model.last_bias"] or config.model.last_bias
+    config = build_config(config.flat() | {key: value for key, value in fitting.items() if key not in own})
     return replace(plan, config=config, source=source)
 
 
 def _given(request: Request, stated: dict[str, Any], ranks: int) -> tuple[str, ...]:
-    """The user's own values of the settings that are left to the task, where the preset would have others."""
+    """The user's own settings, less those that the preset would have given or derived anyway."""
     preset, own = read_presets_settings(request.source or ""), _users_settings(request)
-    others = {key: value for key, value in own.items() if key not in LEFT_TO_TASK}
-    usual, chosen = (build_config(settings, ranks).flat() for settings in (preset | others, stated))
-    return tuple(key for key in LEFT_TO_TASK if key in own and chosen[key] != usual[key])
+    derived = {key: "auto" for key in DERIVABLE_KEYS if preset.get(key) == "auto"}
+    chosen, usual = (build_config(settings, ranks).flat() for settings in (stated, stated | derived))
+    usual = DEFAULTS | preset | {key: usual[key] for key in derived}
+    return tuple(key for key in own if chosen[key] != usual.get(key))
 
 
 def check_plan_learns(plan: Plan, warn: Callable[[str], None]) -> None:

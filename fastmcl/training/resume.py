@@ -61,8 +61,12 @@ def changes_from(checkpoint: Checkpoint, latest: Config, recorded: list[Change])
     return build_config(now), [*checkpoint.changes, *made, *ahead]
 
 
-def describe_change(change: Change) -> str:
-    return f"change  {change.setting}: {toml_value(change.before)} → {toml_value(change.after)} from step {change.step}"
+def describe_changes(changes: list[Change], from_step: int) -> list[str]:
+    return [
+        f"change  {change.setting}: {toml_value(change.before)} → {toml_value(change.after)} from step {change.step}"
+        for change in changes
+        if change.step >= from_step
+    ]
 
 
 def check_learning(config: Config, checkpoint: Checkpoint | None, warn: Callable[[str], None]) -> None:

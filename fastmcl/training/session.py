@@ -2,14 +2,13 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 
@@ -18,7 +17,7 @@ from fastmcl.config_files import LARGE_SET, build_config, fitted_to_set
 from fastmcl.data.batches import Batches
 from fastmcl.data.datasets import store_dataset
 from fastmcl.data.load import Samples
-from fastmcl.data.real_set import describe_data, is_same_data
+from fastmcl.data.real_set import describe_data
 from fastmcl.data.shapes import Shapes
 from fastmcl.devices import choose_device
 from fastmcl.distributed.ranks import Ranks
@@ -31,22 +30,22 @@ from fastmcl.errors import FastmclError, UserError
 from fastmcl.evaluation.scorer import training_scorer
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder
-from fastmcl.tasks.samples import fingerprint, load_samples, shapes_of
+from fastmcl.tasks.samples import load_samples, shapes_of
 from fastmcl.tasks.task import task_for
 from fastmcl.torch_defaults import keeping_gpu_state, torch_defaults
 from fastmcl.training.assemble import Group, build_batches, build_engine, recipe_of
 from fastmcl.training.callbacks import Callback, Callbacks, Outcome
 from fastmcl.training.dead_heads import DeadHeads
+from fastmcl.training.first_state import load_first_state
 from fastmcl.training.loop import Loop
 from fastmcl.training.memory import memory_for, place_set
+from fastmcl.training.network_checks import check_new_networks
 from fastmcl.training.own_task import check_settings_read, settings_read
 from fastmcl.training.plan import Plan, Request, check_plan_fits, check_plan_learns, make_plan
 from fastmcl.training.previews import Previews
 from fastmcl.training.recorder import Recorder
-from fastmcl.training.resume import describe_change, restore
 from fastmcl.training.summary import describe_engine, describe_placement, describe_rates, describe_recipe
 from fastmcl.training.tensorboard import TensorBoard
-from fastmcl.training.transfer import describe_source, take_weights
 from fastmcl.training.tuning import decide_tuning
 
 PROFILED_STEPS = 16
@@ -109,7 +108,7 @@ class Session:
             previews = recorder = None
             with ranks.together():
                 if ranks.is_first:
-                    checkpoint_at = self._load_state(plan, engine, samples, shapes)
+                    checkpoint_at = load_first_state(plan, engine, samples, shapes, ranks.count, callbacks)
                     previews = self._previews(checkpoint_at(plan.step), samples, tuning.device)
                     if is_new:
                         self._claim_folder(stack)
@@ -219,6 +218,8 @@ class Session:
     ) -> Recipe:
         config, callbacks, task = plan.config, self._callbacks, task_for(plan.config)
         with self._ranks.together(), memory_for("the networks", config):
+            if self._ranks.is_first and plan.checkpoint is None:
+                check_new_networks(config, shapes, samples, plan.given)
             recipe = recipe_of(task, samples, shapes, batches, tuning, group)
         for line in (*task.notes, describe_rates(config) if task.is_built_in else describe_recipe(recipe)):
             callbacks.note(line)
@@ -230,29 +231,6 @@ class Session:
                 if self._ranks.is_first and "generator.lr_schedule" in read:
                     check_plan_learns(plan, callbacks.warn)
         return recipe
-
-    def _load_state(self, plan: Plan, engine: Engine, samples: Samples, shapes: Shapes) -> Callable[[int], Checkpoint]:
-        """Give the engine the weights to start from. Return what makes a checkpoint of its state at a step."""
-        config = plan.config
-        made_on = self._made_on(config, engine.tuning)
-        blank = Checkpoint(plan.step, config, shapes, fingerprint(config, samples), made_on, {})
-        if shapes.classes and samples.conditions is not None:
-            blank.class_counts = np.bincount(samples.conditions, minlength=len(blank.shapes.classes)).tolist()
-        if plan.checkpoint is not None:
-            blank.started_by = plan.checkpoint.started_by
-            self._resume(engine, plan.checkpoint, blank, samples)
-            for change in plan.changes:
-                if change.step >= plan.step:
-                    self._callbacks.note(describe_change(change))
-        elif plan.source is not None:
-            self._callbacks.note(describe_source(Path(config.train.init_from), plan.source))
-            take_weights(config, engine.state, plan.source, self._callbacks.note)
-
-        def checkpoint_at(step: int) -> Checkpoint:
-            changes = [change for change in plan.changes if change.step < step]
-            return replace(blank, step=step, tensors=engine.state.snapshot(), changes=changes)
-
-        return checkpoint_at
 
     def _previews(self, checkpoint: Checkpoint, samples: Samples, device: torch.device) -> Previews:
         config, scorer = checkpoint.config, None
@@ -294,31 +272,6 @@ class Session:
                 engine.restore(saved, 0)
                 engine.step()
                 engine.restore(saved, start)
-
-    def _made_on(self, config: Config, tuning: Tuning) -> dict[str, Any]:
-        on_cpu = tuning.device.type == "cpu"
-        return {
-            "device": "cpu" if on_cpu else torch.cuda.get_device_name(tuning.device),
-            "ranks": self._ranks.count,
-            "passes": config.train.accumulate,
-            "threads": torch.get_num_threads() if on_cpu else None,
-            "engine": tuning.describe(),
-            "torch": str(torch.__version__),
-        }
-
-    def _resume(self, engine: Engine, saved: Checkpoint, now: Checkpoint, samples: Samples) -> None:
-        if not is_same_data(saved.data, now.data, samples):
-            raise UserError(
-                f"the data differs from the run's: {saved.data} in the checkpoint, {now.data} now. "
-                "Use --init-from to start a new run on it"
-            )
-        restore(engine, saved, now.config)
-        self._callbacks.note(f"resuming from step {saved.step}")
-        changes = [f"{k} {saved.made_on.get(k)} → {v}" for k, v in now.made_on.items() if saved.made_on.get(k) != v]
-        if engine.tuning.device.type == "cuda" and not engine.tuning.deterministic:
-            changes.append("engine.deterministic is off")
-        if changes:
-            self._callbacks.warn(f"this resume is not bit-exact: {'; '.join(changes)}")
 
     def _share_state(self, engine: Engine) -> None:
         """The other ranks take the first one's state, so they need not see its disk."""

@@ -1,0 +1,79 @@
+"""The state that a run starts from: a checkpoint's, another run's weights, or its own new ones."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastmcl.config import Config
+from fastmcl.data.load import Samples
+from fastmcl.data.real_set import is_same_data
+from fastmcl.data.shapes import Shapes
+from fastmcl.engine.engine import Engine
+from fastmcl.engine.tuning import Tuning
+from fastmcl.errors import UserError
+from fastmcl.runs.checkpoint import Checkpoint
+from fastmcl.tasks.samples import fingerprint
+from fastmcl.training.callbacks import Callbacks
+from fastmcl.training.class_transfer import matched_by_name
+from fastmcl.training.plan import Plan
+from fastmcl.training.resume import describe_changes, restore
+from fastmcl.training.transfer import describe_source, take_weights
+
+
+def _made_on(config: Config, tuning: Tuning, ranks: int) -> dict[str, Any]:
+    on_cpu = tuning.device.type == "cpu"
+    return {
+        "device": "cpu" if on_cpu else torch.cuda.get_device_name(tuning.device),
+        "ranks": ranks,
+        "passes": config.train.accumulate,
+        "threads": torch.get_num_threads() if on_cpu else None,
+        "engine": tuning.describe(),
+        "torch": str(torch.__version__),
+    }
+
+
+def _resume(engine: Engine, saved: Checkpoint, now: Checkpoint, samples: Samples, callbacks: Callbacks) -> None:
+    if not is_same_data(saved.data, now.data, samples):
+        raise UserError(
+            f"the data differs from the run's: {saved.data} in the checkpoint, {now.data} now. "
+            "Use --init-from to start a new run on it"
+        )
+    restore(engine, saved, now.config)
+    callbacks.note(f"resuming from step {saved.step}")
+    others = [f"{k} {saved.made_on.get(k)} → {v}" for k, v in now.made_on.items() if saved.made_on.get(k) != v]
+    if engine.tuning.device.type == "cuda" and not engine.tuning.deterministic:
+        others.append("engine.deterministic is off")
+    if others:
+        callbacks.warn(f"this resume is not bit-exact: {'; '.join(others)}")
+
+
+def load_first_state(
+    plan: Plan, engine: Engine, samples: Samples, shapes: Shapes, ranks: int, callbacks: Callbacks
+) -> Callable[[int], Checkpoint]:
+    """Return what makes a checkpoint of the engine's state, given its step."""
+    config = plan.config
+    blank = Checkpoint(
+        plan.step, config, shapes, fingerprint(config, samples), _made_on(config, engine.tuning, ranks), {}
+    )
+    if shapes.classes and samples.conditions is not None:
+        blank.class_counts = np.bincount(samples.conditions, minlength=len(shapes.classes)).tolist()
+    if config.train.assign_by_label:
+        blank.head_classes = list(samples.class_names())
+    if plan.checkpoint is not None:
+        blank.started_by = plan.checkpoint.started_by
+        _resume(engine, plan.checkpoint, blank, samples, callbacks)
+        for line in describe_changes(plan.changes, plan.step):
+            callbacks.note(line)
+    elif plan.source is not None:
+        callbacks.note(describe_source(Path(config.train.init_from), plan.source))
+        take_weights(config, engine.state, matched_by_name(plan.source, blank, callbacks.note), callbacks.note)
+
+    def checkpoint_at(step: int) -> Checkpoint:
+        changes = [change for change in plan.changes if change.step < step]
+        return replace(blank, step=step, tensors=engine.state.snapshot(), changes=changes)
+
+    return checkpoint_at
