@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from api.networks import Body, Generator
 from api.running import IMAGES, resume, train
 
 import fastmcl
@@ -38,7 +39,8 @@ def test_only_the_config_names_paths_and_a_moved_run_with_moved_data_goes_on(tmp
     Path("lovelace").mkdir()
     np.save("lovelace/set.npy", IMAGES)
     train(data="lovelace/set.npy", out="lovelace/source")
-    places = {"data.cache": "lovelace/cache", "train.init_from": "lovelace/source"}
+    fastmcl.register_model("from-file")(lambda spec: spec.options["file"] and (Generator(spec), Body(spec)))
+    places = {"model.kind": "from-file", "data.cache": "lovelace/cache", "train.init_from": "lovelace/source"}
     places |= {"model.options.file": tmp_path / "lovelace/w", "eval.every": 2, "eval.features": "pixels"}
     train(places | {"eval.count": 20, "train.keep_checkpoints": 1}, data="lovelace/set.npy", out="run")
     files = [path for path in Path("run").rglob("*") if path.is_file()]
