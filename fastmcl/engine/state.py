@@ -14,6 +14,7 @@ from fastmcl.engine.recipe import Adam, Phase, Recipe
 from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
 from fastmcl.engine.tuning import DTYPES, Tuning
 from fastmcl.errors import UserError
+from fastmcl.layers.spectral_norm import renormalise
 
 
 def _new_moments(parameter: Tensor, tuning: Tuning) -> dict[str, Tensor]:
@@ -115,6 +116,8 @@ class TrainingState:
 
     def snapshot(self) -> dict[str, Tensor]:
         """A contiguous copy on the CPU."""
+        for average in self.averages.values():
+            renormalise(average)
         tensors = {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in self._live_tensors().items()

@@ -36,16 +36,12 @@ def test_auto_trains_and_says_what_to_install_and_asking_is_an_error(data_for):
     words = [word for setting in asking for word in ("+", *train, "--set", setting)]
     result = finish(start(sys.executable, Path(__file__).with_name("compute.py"), *train, *words, env=with_programs()))
     found = json.loads(Path("computed-0.json").read_bytes())
-    assert (
-        found["statuses"] == [0, 2, 2, 2, 2] and found["faults"] == []
+    assert found["statuses"] == [0, 2, 2, 2, 2] and found["faults"] == []
     assert found["done"].keys() == {"aten", "replays"}
-    )
     assert "PyTorch reference loss, bf16, torch.compile off, CUDA graph on" in result.out
     told = " ".join(result.err.split())
-    assert (
-        told.count("apt install build-essential") == 5 and "torch.compile are off" in told
+    assert told.count("apt install build-essential") == 5 and "torch.compile are off" in told
     assert "Traceback" not in told
-    )
     assert all(f"{setting.partition('=')[0]}: Triton needs a C compiler" in told for setting in asking)
 
 
