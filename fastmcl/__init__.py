@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fastmcl.training.callbacks import Callback as Callback
     from fastmcl.training.callbacks import StopTraining as StopTraining
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "Callback": "training.callbacks",

@@ -132,6 +132,9 @@ def export(
     from fastmcl.cli import terminal
     from fastmcl.evaluation.run import Run
 
-    shapes = Run(run, device, step, terminal.warn).export(out, truncation=truncation, reverse=reverse)
+    opened = Run(run, device, step, terminal.warn)
+    shapes = opened.export(out, truncation=truncation, reverse=reverse)
     *inputs, output = (f"[{', '.join(map(str, ['N', *shape]))}]" for shape in shapes)
     terminal.say(f"wrote {out}: it maps {' and '.join(inputs)} to {output}")
+    if opened.classes:
+        terminal.say('the file\'s "classes" lists the names of the class numbers that it takes')

@@ -35,28 +35,28 @@ def evaluate(
     from fastmcl.devices import choose_device
     from fastmcl.evaluation.evaluate import Evaluation, scoring_settings
     from fastmcl.evaluation.run import Run
-    from fastmcl.inference.trained import TrainedRun
+    from fastmcl.inference.arguments import optional_path, user_path
     from fastmcl.runs.outputs import check_output
 
-    if pairs is not None and (pairs.suffix.lower() != ".png" or pairs == json_file):
+    if pairs is not None and pairs == json_file:
         raise UserError(f"--pairs must be a file of its own that ends in .png; got {pairs}")
-    for out in (json_file, pairs):
-        check_output(out, samples, data, features)
-    reading = scoring_settings(parse_assignments(assignments or []), of_run=run is not None)
+    check_output(json_file, samples, data, features)
+    settings = parse_assignments(assignments or [])
     written: list[Path] = []
     with terminal.counters() as counting:
-        decoding, scoring, searching = map(counting, ("decoding", "scoring", "searching the real set"))
-        evaluation = Evaluation(
-            data, features, count, seed, choose_device(device), terminal.warn, decoding, scoring, reading,
-            lpips=lpips, pairs=pairs, searching=searching, wrote=written.append,
-        )  # fmt: skip
         if run is not None and samples is None and size is None:
-            opened = Run(run, device, step, terminal.warn, counting)
-            for out in (json_file, pairs):
-                opened.check_output(out)
-            scores = evaluation.of_run(TrainedRun(opened.checkpoint, opened.device), reverse, opened.path)
+            opened = Run(run, device, step, terminal.warn, counting, written.append)
+            opened.check_output(json_file)
+            scores = opened.evaluate(
+                data=data, features=features, count=count, seed=seed, reverse=reverse, lpips=lpips, pairs=pairs,
+                settings=settings,
+            )  # fmt: skip
         elif run is None and samples is not None and not reverse and step is None:
-            scores = evaluation.of_samples(samples, size)
+            scores = Evaluation(
+                optional_path(data), features, count, seed, choose_device(device), terminal.warn,
+                counting("decoding"), counting("scoring"), scoring_settings(settings, of_run=False),
+                lpips, optional_path(pairs), counting("searching the real set"), written.append,
+            ).of_samples(user_path(samples), size)  # fmt: skip
         else:
             raise UserError("give either a RUN [--step N] [--reverse], or --samples PATH --data PATH [--size N]")
     print_scores(scores)

@@ -27,8 +27,10 @@ def _holds_json(path: Path) -> bool:
 
 def _checked_json_file(path: Path | None) -> Path | None:
     """Runs as the option is parsed, so every command with `--json` refuses before it does any work."""
+    from fastmcl.inference.arguments import optional_path
     from fastmcl.runs.outputs import check_output
 
+    path = optional_path(path)
     check_output(path)
     if path is not None and path.is_file() and not _holds_json(path):
         raise UserError(f"--json replaces only earlier results, and {path} is not JSON; write somewhere else")

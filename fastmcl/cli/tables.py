@@ -4,9 +4,16 @@ from typing import Any
 
 from fastmcl.cli.terminal import print_table, say
 from fastmcl.engine.profiling import Profile
-from fastmcl.evaluation.names import better_direction, describe_method, format_score, named_scores, score_names
+from fastmcl.evaluation.names import (
+    better_direction,
+    class_table,
+    describe_method,
+    format_score,
+    named_scores,
+    score_names,
+)
 
-KERNELS_SHOWN = 15
+KERNELS_SHOWN, CLASSES_SHOWN = 15, 30
 
 
 def score_line(scores: dict[str, Any]) -> str:
@@ -17,6 +24,11 @@ def print_scores(scores: dict[str, Any]) -> None:
     names = {key: name for key, name in score_names(scores["method"]).items() if key in scores}
     rows = ([name, format_score(scores[key]), better_direction(key)] for key, name in names.items())
     print_table("Scores", ["score", "value", "better"], rows)
+    if "per_class" in scores:
+        heading, *classes = class_table(scores["per_class"], scores["method"])
+        print_table("Each class, the worst first", heading, classes[:CLASSES_SHOWN])
+        if len(classes) > CLASSES_SHOWN:
+            say(f"--json and the report have all {len(classes):,} classes")
     say(describe_method(scores["method"]))
 
 

@@ -1,8 +1,9 @@
 """What `fastmcl eval` does with a run, or with a set of samples."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from fastmcl.config_files import build_config, only_reading
 from fastmcl.data.decode import Progress
 from fastmcl.data.digests import array_digest
 from fastmcl.data.load import Samples, cache_folder, load_images, load_points
-from fastmcl.data.real_set import FileReader, came_from_python, is_ring
+from fastmcl.data.real_set import FileReader, is_ring
+from fastmcl.data.shapes import Shapes
 from fastmcl.data.sources import find_source
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features, load_features
@@ -23,13 +25,24 @@ from fastmcl.evaluation.kept_scores import KeptScores, keep, last_log, owning_ru
 from fastmcl.evaluation.memorising import MOST_SEARCHED, memorising
 from fastmcl.evaluation.perceptual import LPIPS_CHOICES, lpips_diversity
 from fastmcl.evaluation.saved_statistics import SavedStatistics, read_statistics
-from fastmcl.evaluation.scorer import MOST_PAIRS, Scorer, choose, features_for, shuffled_batches, too_few_samples
+from fastmcl.evaluation.scorer import (
+    FEWEST,
+    MOST_PAIRS,
+    Scorer,
+    choose,
+    classes_of,
+    features_for,
+    shuffled_batches,
+    too_few_samples,
+)
 from fastmcl.files import write_atomically
-from fastmcl.inference.conditions import run_conditions
-from fastmcl.inference.trained import TrainedRun, picker
+from fastmcl.inference.arguments import whole_number
+from fastmcl.inference.conditions import class_numbers, like_the_data
+from fastmcl.inference.trained import Pick, TrainedRun, picker
+from fastmcl.runs.outputs import check_output
 from fastmcl.tasks.samples import load_samples, shapes_of
 
-FITTING_KEYS = ("data.fit", "data.resample")
+FITTING_KEYS = ("data.fit", "data.resample", "data.mirror")
 SHAPE_KEYS = ("data.size", "data.channels", "data.stack_channels")
 """A run has its own."""
 
@@ -51,10 +64,22 @@ class _Result(NamedTuple):
     pairs_sheet: bytes | None = None
 
 
-def _in_words(data: DataSettings, reverse: bool) -> str:
-    path = data.target if data.target and not reverse else data.path
-    name = "a set from Python" if came_from_python(Path(path), data) else path or data.dataset
+def _in_words(data: DataSettings, given: Path | None, digest: str) -> str:
+    """With no folder's name, which could be a user's."""
+    name = "the run's data" if given is None else f"{given.name if given.is_file() else 'a folder'} ({digest[:8]})"
     return name if data.split == "train" else f"{name}, split {data.split}"
+
+
+def _with_the_runs_classes(real: Samples, shapes: Shapes, trained: TrainedRun) -> Samples:
+    """A class is its name, so the real set may lack some of the run's, or number them otherwise."""
+    own = trained.shapes
+    if not set(shapes.classes) <= set(own.classes):
+        raise UserError(f"the real set has the classes {shapes.classes}, and the run the classes {own.classes}")
+    if (shapes.sample, shapes.embedding) != (own.sample, own.embedding):
+        raise UserError(f"the real set has the shape {shapes.sample}, and the run the shape {own.sample}")
+    if not own.classes:
+        return real
+    return replace(real, conditions=class_numbers(trained, list(shapes.classes))[real.read_labels()])
 
 
 def _generator_digest(trained: TrainedRun) -> str:
@@ -64,7 +89,7 @@ def _generator_digest(trained: TrainedRun) -> str:
     return digest.hexdigest()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evaluation:
     data: Path | None
     features: str | None
@@ -83,16 +108,23 @@ class Evaluation:
     searching: Progress = lambda done, total: None
     wrote: Callable[[Path], None] = lambda path: None
 
+    def __post_init__(self) -> None:
+        self.seed = whole_number("--seed", self.seed, 0)
+        self.count = None if self.count is None else whole_number("--count", self.count, FEWEST)
+        self.features = None if self.features is None else os.fspath(self.features)
+        if self.pairs is not None and self.pairs.suffix.lower() != ".png":
+            raise UserError(f"--pairs must be a file of its own that ends in .png; got {self.pairs}")
+        check_output(self.pairs, self.data, self.features)
+
     def _noted(self, samples: Samples) -> Samples:
         for note in samples.notes:
             self.warn(note)
         return samples
 
-    def of_run(self, trained: TrainedRun, reverse: bool = False, opened_from: Path | None = None) -> dict[str, Any]:
+    def of_run(self, trained: TrainedRun, opened_from: Path) -> dict[str, Any]:
         """If `opened_from` is a run, or a file that one keeps, the scores are also left in that run."""
-        trained.steer(reverse=reverse)
         self._check_lpips(trained.task.condition is not None and not trained.shapes.are_points)
-        run = None if opened_from is None else owning_run(opened_from)
+        run = owning_run(opened_from)
         logged = None if run is None else last_log(run, trained.step)
         saved = None if self.data is None else read_statistics(self.data)
         result = self._of_run_against_set(trained) if saved is None else self._of_run_against_saved(trained, saved)
@@ -101,9 +133,10 @@ class Evaluation:
                 step=trained.step,
                 data=result.data,
                 data_digest=result.data_digest,
-                reverse=reverse,
+                reverse=trained.is_reversed,
                 method=result.scores["method"],
-                scores={name: value for name, value in result.scores.items() if name != "method"},
+                scores={name: value for name, value in result.scores.items() if name not in ("method", "per_class")},
+                per_class=result.scores.get("per_class", {}),
                 last_log=logged,
             )
             try:
@@ -126,35 +159,32 @@ class Evaluation:
         searched = self._is_searched(not trained.shapes.are_points and not config.data.stack_channels)
         features, count = features_for(config, self.device), config.eval.count
         real = self._noted(load_samples(config, self.decoding, reverse, training=False))
-        if (shapes := shapes_of(config, real)) != trained.shapes:
-            found, expected = (
-                f"classes {x.classes}" if x.classes else f"shape {x.sample}" for x in (shapes, trained.shapes)
-            )
-            raise UserError(f"the real set has the {found}, and the run the {expected}")
+        real = _with_the_runs_classes(real, shapes_of(config, real), trained)
         scorer = self._scorer(real, features, count, config.data, is_ring(config.data))
         for line in scorer.warnings:
             self.warn(line)
         if trained.is_snapshot and trained.task.heads is not None:
             self.warn(f"of step {trained.step} only the generator was kept, so its heads are not scored")
         scores, sheet = scorer.score_run(trained), None
-        self._add_lpips(scores, trained, features, real.conditions, count)
+        self._add_lpips(scores, trained, features, picker(real.conditions, 2, self.seed), count)
         if searched:
             batches = trained.generate(min(count, MOST_SEARCHED), self.seed, picker(real.conditions, seed=self.seed))
             sheet = self._add_memorising(scores, batches, real, config.data)
-        return _Result(scores, _in_words(config.data, reverse), real.digest(), sheet)
+        digest = real.digest()
+        return _Result(scores, _in_words(config.data, self.data, digest), digest, sheet)
 
     def _of_run_against_saved(self, trained: TrainedRun, saved: SavedStatistics) -> _Result:
         self._is_searched(False)
-        config, conditions = self._run_config(trained, {}), run_conditions(trained, self.decoding)
+        config = self._run_config(trained, {})
         features, count = features_for(config, self.device), config.eval.count
-        batches = trained.generate(count, self.seed, picker(conditions, seed=self.seed))
+        batches = trained.generate(count, self.seed, like_the_data(trained, self.seed, progress=self.decoding))
         scores = self._against(saved, features, batches, count)
-        self._add_lpips(scores, trained, features, conditions, count)
-        return _Result(scores, str(saved.path), array_digest(np.vstack([saved.mean, saved.covariance])))
+        self._add_lpips(scores, trained, features, like_the_data(trained, self.seed, 2), count)
+        return _Result(scores, saved.path.name, array_digest(np.vstack([saved.mean, saved.covariance])))
 
     def _scorer(self, real: Samples, features: Features, count: int, data: DataSettings, ring: bool) -> Scorer:
         cache, stacked = cache_folder(data.cache), data.stack_channels
-        return Scorer(real, features, count, self.seed, cache, self.scoring, ring, is_stacked=stacked, with_knn=True)
+        return Scorer(real, features, count, self.seed, cache, self.scoring, ring, is_stacked=stacked, in_full=True)
 
     def _against(
         self, saved: SavedStatistics, features: Features, batches: Iterable[np.ndarray], count: int
@@ -172,16 +202,16 @@ class Evaluation:
             raise UserError("--lpips compares pictures that share a condition, so it needs a conditional run")
 
     def _add_lpips(
-        self, scores: dict[str, Any], trained: TrainedRun, features: Features, conditions: np.ndarray | None, count: int
+        self, scores: dict[str, Any], trained: TrainedRun, features: Features, in_pairs: Pick | None, count: int
     ) -> None:
-        if conditions is None or trained.shapes.are_points:
+        if in_pairs is None or trained.shapes.are_points:
             return
         network, method = self.lpips or ("off" if features.network is None else "alex"), scores["method"]
         method["lpips"] = "not computed; --lpips alex or vgg asks for it"
         if network == "off":
             return
         pairs = min(count // 2, MOST_PAIRS)
-        batches = trained.generate(2 * pairs, self.seed, picker(conditions, 2, self.seed))
+        batches = trained.generate(2 * pairs, self.seed, in_pairs)
         try:
             scores["lpips"] = lpips_diversity(network, batches, pairs, self.device, self.scoring)
         except UserError as error:
@@ -210,12 +240,13 @@ class Evaluation:
         """Both sets get the first sample's height, width and channels, unless `size` or `reading` says otherwise."""
         if self.data is None:
             raise UserError("--samples needs --data, the real set to compare with")
+        check_output(self.pairs, path)
         if read_statistics(path) is not None:
             raise UserError(f"{path} holds saved statistics (mu and sigma), which can only be --data")
         self._check_lpips(False)
         saved, data, defaults = read_statistics(self.data), build_config(self.reading).data, EvalSettings()
         # The samples may be stored otherwise than the real set, so only the range and the fit hold for both.
-        own_settings = DataSettings(range=data.range, fit=data.fit, resample=data.resample)
+        own_settings = data.for_other_files()
         shape = find_source(path, settings=own_settings).sample_shape()
         are_points = len(shape) == 1
         if saved is None:
@@ -245,7 +276,9 @@ class Evaluation:
                 found = real.array.shape[1]
                 raise UserError(f"the real points have {found} dimensions; the samples {generated.shape[1]}")
             scorer = self._scorer(real, features, count, data, ring=False)
-            scores = scorer.score(shuffled_batches(generated, chosen), len(chosen))
+            scores = scorer.score(
+                shuffled_batches(generated, chosen), len(chosen), classes_of(loaded, chosen, self.seed)
+            )
             for line in too_few_samples(min(len(chosen), scores["method"]["real_count"]), scorer.dimensions):
                 self.warn(line)
             if searched:

@@ -120,7 +120,10 @@ def load_features(name: str, device: torch.device) -> Features:
         digest = hashlib.sha256(str(side).encode())
         for tensor in model.state_dict().values():
             digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        features = Features(name, digest.hexdigest(), standard, network, device)
+        public = name
+        if source != "inception" and Path(source).expanduser().exists():  # Scores are passed on, and paths must not be.
+            public = "inception" if standard else f"local weights {digest.hexdigest()[:12]}"
+        features = Features(public, digest.hexdigest(), standard, network, device)
         features(np.zeros((1, 32, 32, 3), np.uint8))  # A model that cannot take this size fails now, not hours later.
         return features
     except ImportError as error:

@@ -19,11 +19,12 @@ LogMark = tuple[int, float]
 class KeptScores(BaseModel):
     step: int
     data: str
-    """The real set, in words."""
+    """The real set, in words that hold no path."""
     data_digest: str
     reverse: bool
     method: dict[str, Any]
     scores: dict[str, int | float]
+    per_class: dict[str, dict[str, int | float]] = {}
     last_log: LogMark | None
     """The run's last log up to that step, when the scoring began."""
 
@@ -34,10 +35,7 @@ class KeptScores(BaseModel):
 
 def owning_run(path: Path) -> RunFolder | None:
     """The run that `path` is, or that keeps it as a checkpoint or a snapshot."""
-    whole = path.resolve()
-    if whole.is_dir():
-        return RunFolder(path)
-    return next((run for run in map(RunFolder, whole.parents[:2]) if run.keeps(whole) and run.is_run()), None)
+    return RunFolder(path) if path.is_dir() else RunFolder.owning(path)
 
 
 def _log_marks(run: RunFolder) -> list[LogMark]:

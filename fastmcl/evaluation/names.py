@@ -1,5 +1,6 @@
 """What each score is called. Only the standard Inception network's are FID, KID and Inception Score."""
 
+import math
 from typing import Any
 
 NAMES = {
@@ -36,6 +37,13 @@ HIGHER_IS_BETTER = (
 )  # fmt: skip
 BEST_AS_THE_REAL_SET = ("components", "nearest_distance", "near_copies")
 STANDARD_NAMES = {"distance": "FID", "kernel_distance": "KID", "class_score": "Inception Score"}
+CLASS_COLUMNS = {
+    "distance": "Fréchet", "kernel_distance": "kernel", "knn_precision": "precision", "knn_recall": "recall",
+    "generated_count": "drawn", "real_count": "real",
+}  # fmt: skip
+"""Short, so that a terminal has room for the classes' names."""
+STANDARDISED = {"columns": "standardised"}
+"""In the method of points' scores. Earlier versions scored them in their own units."""
 
 
 def score_names(method: dict[str, Any]) -> dict[str, str]:
@@ -52,6 +60,16 @@ def format_score(value: float) -> str:
 
 def describe_method(method: dict[str, Any]) -> str:
     return ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in method.items())
+
+
+def class_table(per_class: dict[str, dict[str, float]], method: dict[str, Any]) -> list[list[str]]:
+    """A heading, then a row for each class from the worst to the best."""
+    names = CLASS_COLUMNS | (STANDARD_NAMES if method.get("standard_inception") else {})
+    keys = [key for key in names if any(key in scores for scores in per_class.values())]
+    by = "kernel_distance" if "kernel_distance" in keys else "distance"
+    worst_first = sorted(per_class.items(), key=lambda item: -item[1].get(by, -math.inf))
+    rows = ([name, *(format_score(own[key]) if key in own else "–" for key in keys)] for name, own in worst_first)
+    return [["class", *(names[key] for key in keys)], *rows]
 
 
 def better_direction(key: str) -> str:

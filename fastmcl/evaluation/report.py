@@ -1,7 +1,7 @@
 """`fastmcl report`: one self-contained page about one run or several."""
 
 import base64
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastmcl.config.local_paths import without_local_paths
 from fastmcl.config_files import build_config, toml_value
 from fastmcl.errors import UserError
 from fastmcl.evaluation.charts import Line, curves, run_colour, stacked_shares
-from fastmcl.evaluation.kept_scores import KeptScores, read_kept
-from fastmcl.evaluation.names import describe_method, format_score, named_scores
+from fastmcl.evaluation.kept_scores import KeptScores, owning_run, read_kept
+from fastmcl.evaluation.names import class_table, describe_method, format_score, named_scores, score_names
 from fastmcl.files import explaining, require_suffix, write_atomically
-from fastmcl.inference.conditions import run_conditions
+from fastmcl.inference.arguments import AnyPath, optional_path, user_path
+from fastmcl.inference.conditions import like_the_data
 from fastmcl.inference.sheets import grid, png, scatter
-from fastmcl.inference.trained import TrainedRun, picker
+from fastmcl.inference.trained import TrainedRun
+from fastmcl.runs.best import ranking_score
 from fastmcl.runs.folder import RunFolder
 from fastmcl.runs.outputs import check_output, run_inputs
+from fastmcl.torch_defaults import torch_defaults
 
 SHARE = "discriminator.share"
 SHEETS_OVER_TIME = 5
@@ -37,14 +41,32 @@ figcaption { font-weight: 600 } .key { display: inline-block; width: .8em; heigh
 """
 
 
+def _public(value: Any) -> Any:
+    """Earlier versions kept paths among their scores."""
+    if isinstance(value, dict):
+        return {key: _public(item) for key, item in value.items()}
+    return without_local_paths({"eval.features": value})["eval.features"]
+
+
+def _names(folders: list[RunFolder]) -> list[str]:
+    """Each folder's own name, numbered where several share it. The rest of a path stays on this machine."""
+    names = [folder.path.resolve().name for folder in folders]
+    return [
+        f"{name} ({names[: at + 1].count(name)})" if names.count(name) > 1 else name for at, name in enumerate(names)
+    ]
+
+
 class _Run:
-    def __init__(self, number: int, path: Path) -> None:
-        self.number, self.folder = number, RunFolder(path)
-        if not self.folder.config_file.is_file():
-            raise UserError(f"{path} is not a run: it has no config.toml")
-        self.settings = build_config(self.folder.settings()).flat()
-        self.records = self.folder.metrics()
-        self.label = f'<span class="key" style="background: {run_colour(number)}"></span>{escape(str(path))}'
+    def __init__(self, number: int, folder: RunFolder, name: str) -> None:
+        self.number, self.folder, self.name = number, folder, name
+        if not folder.config_file.is_file():
+            raise UserError(f"{folder.path} is not a run: it has no config.toml")
+        self.settings = without_local_paths(build_config(folder.settings()).flat())
+        self.records = folder.metrics()
+        for record in self.records:
+            if "scores" in record:
+                record["scores"]["method"] = _public(record["scores"]["method"])
+        self.label = f'<span class="key" style="background: {run_colour(number)}"></span>{escape(name)}'
 
 
 def _figure(caption: str, picture: bytes, kind: str = "chart") -> str:
@@ -73,8 +95,10 @@ def _summary(run: _Run) -> dict[str, str]:
     cells["images/s, median"] = f"{np.median([record['images_per_second'] for record in run.records]):,.0f}"
     if scored:
         method = scored[-1]["scores"]["method"]
-        comparable = (record for record in scored if record["scores"]["method"] == method)
-        best = min(comparable, key=lambda record: record["scores"]["distance"])
+        comparable = [record for record in scored if record["scores"]["method"] == method]
+        by = min(ranking_score(record["scores"]) for record in comparable)  # The distance, if any lacks KID.
+        best = min(comparable, key=lambda record: record["scores"][by])
+        cells["best by"] = score_names(method)[by]
         cells["scored with"] = f"{method['features']}, {method['generated_count']:,} samples"
         cells["scored at step: last (best)"] = f"{scored[-1]['step']:,} ({best['step']:,})"
         at_best = {name: format_score(value) for name, value in named_scores(best["scores"]).items()}
@@ -94,7 +118,8 @@ def _scores(record: dict[str, Any]) -> dict[str, float]:
     if "scores" not in record:
         return {}
     scores = {k: v for k, v in record["scores"].items() if k not in NOT_PLOTTED}
-    return {f"{name} ({scores['method']['features']})": value for name, value in named_scores(scores).items()}
+    method = ", ".join(scores["method"][key] for key in ("features", "columns") if key in scores["method"])
+    return {f"{name} ({method})": value for name, value in named_scores(scores).items()}
 
 
 def _curves(runs: list[_Run], values_of: Callable[[dict[str, Any]], dict[str, float]]) -> list[str]:
@@ -112,6 +137,12 @@ def _curves(runs: list[_Run], values_of: Callable[[dict[str, Any]], dict[str, fl
     return [_figure(name, curves({"step": lines(name, 0), "minutes": lines(name, 1)})) for name in points]
 
 
+def _classes(run: _Run, kept: KeptScores) -> str:
+    rows = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in class_table(kept.per_class, kept.method))
+    table = f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+    return f"<details><summary>Each class of {run.label} at step {kept.step:,}</summary>{table}</details>"
+
+
 def _comparison(found: list[tuple[_Run, Path, KeptScores]]) -> str:
     """Results by one method against one set, and the closest pairs at each run's last step among them."""
     columns, sheets = [], {}
@@ -119,16 +150,17 @@ def _comparison(found: list[tuple[_Run, Path, KeptScores]]) -> str:
         scores = named_scores(kept.scores | {"method": kept.method})
         columns.append({"step": f"{kept.step:,}"} | {name: format_score(value) for name, value in scores.items()})
         if (sheet := path.with_suffix(".png")).exists():
-            sheets[run.folder.path] = kept.step, sheet
+            sheets[run.name] = kept.step, sheet
     figures = []
     for name, (step, sheet) in sheets.items():
         caption = f"Closest pairs of {name} at step {step:,}: each sample, then its nearest real picture"
         with explaining("read", sheet):
             figures.append(_figure(caption, sheet.read_bytes(), "pixels"))
-    title = f"Against {kept.data}{', in reverse' if kept.reverse else ''}"
+    title = f"Against {_public(kept.data)}{', in reverse' if kept.reverse else ''}"
     table = _table([run for run, _, _ in found], columns)
-    heading = f"<h3>{escape(title)}</h3><p>{escape(describe_method(kept.method))}</p>"
-    return f'{heading}<div class="wide">{table}</div>{_figures(figures)}'
+    classes = "".join(_classes(run, kept) for run, _, kept in found if kept.per_class)
+    heading = f"<h3>{escape(title)}</h3><p>{escape(describe_method(_public(kept.method)))}</p>"
+    return f'{heading}<div class="wide">{table}</div>{classes}{_figures(figures)}'
 
 
 def _all_scores(runs: list[_Run], warn: Callable[[str], None]) -> str:
@@ -147,7 +179,7 @@ def specialisation_sheet(trained: TrainedRun) -> bytes:
     """A row of generated images for each head, from head 0 down. Points are coloured by head instead."""
     assert trained.heads is not None
     shape = trained.shapes.sample
-    batches = trained.generate_with_experts(DRAWS_PER_HEAD * trained.heads, 0, picker(run_conditions(trained), seed=0))
+    batches = trained.generate_with_experts(DRAWS_PER_HEAD * trained.heads, 0, like_the_data(trained, 0))
     if len(shape) == 1:
         points, experts = map(np.concatenate, zip(*batches, strict=True))
         return scatter(points, experts)
@@ -181,7 +213,7 @@ def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
         figures.append(_figure(caption, specialisation_sheet(trained), "pixels" if is_image else "chart"))
     except UserError as error:
         warn(f"no specialisation sheet: {error}")
-        figures.append(f"<p>No specialisation sheet: {escape(str(error))}</p>")
+        figures.append("<p>No specialisation sheet could be drawn.</p>")
     return _figures(figures)
 
 
@@ -197,13 +229,13 @@ def _samples(run: _Run) -> str:
 
 def _settings(runs: list[_Run]) -> str:
     values = [{key: toml_value(value) for key, value in run.settings.items()} for run in runs]
-    differing = [{k: v for k, v in own.items() if any(other[k] != v for other in values)} for own in values]
+    differing = [{k: v for k, v in own.items() if any(other.get(k) != v for other in values)} for own in values]
     everything = f"<details><summary>Every setting</summary>{_table(runs, values)}</details>"
-    return (_table(runs, differing) if differing[0] else "") + everything
+    return (_table(runs, differing) if any(differing) else "") + everything
 
 
-def report_page(paths: list[Path], device: torch.device, warn: Callable[[str], None]) -> str:
-    runs = [_Run(number, path) for number, path in enumerate(paths)]
+def report_page(folders: list[RunFolder], device: torch.device, warn: Callable[[str], None]) -> str:
+    runs = [_Run(number, *named) for number, named in enumerate(zip(folders, _names(folders), strict=True))]
     sections = {
         "Summary": _table(runs, [_summary(run) for run in runs]),
         "Scores": _all_scores(runs, warn),
@@ -214,15 +246,21 @@ def report_page(paths: list[Path], device: torch.device, warn: Callable[[str], N
     }
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>fastmcl: {escape(', '.join(map(str, paths)))}</title><style>{STYLE}</style><h1>fastmcl report</h1>"
+        f"<title>fastmcl: {escape(', '.join(run.name for run in runs))}</title>"
+        f"<style>{STYLE}</style><h1>fastmcl report</h1>"
         + "".join(f"<h2>{title}</h2>{content}" for title, content in sections.items())
         + "</html>\n"
     )
 
 
-def write_report(paths: list[Path], out: Path | None, device: torch.device, warn: Callable[[str], None]) -> Path:
-    out = out or paths[0] / "report.html"
-    require_suffix(out, ".html")
-    check_output(out, *(given for path in paths for given in run_inputs(path)))
-    write_atomically(out, report_page(paths, device, warn).encode(errors="backslashreplace"))
-    return out
+@torch_defaults()
+def write_report(
+    runs: Sequence[AnyPath], out: AnyPath | None, device: torch.device, warn: Callable[[str], None]
+) -> Path:
+    """A checkpoint that a run keeps stands for that run."""
+    folders = [owning_run(path) or RunFolder(path) for path in map(user_path, runs)]
+    page = optional_path(out) or folders[0].path / "report.html"
+    require_suffix(page, ".html")
+    check_output(page, *(given for folder in folders for given in run_inputs(folder.path)))
+    write_atomically(page, report_page(folders, device, warn).encode(errors="backslashreplace"))
+    return page

@@ -12,10 +12,11 @@ import numpy as np
 from fastmcl.data.decode import Progress
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features
+from fastmcl.evaluation.names import STANDARDISED
 from fastmcl.evaluation.pixels import BACKGROUND
 from fastmcl.files import explaining
 from fastmcl.metrics.class_score import ClassScore
-from fastmcl.metrics.moments import Moments, frechet_distance
+from fastmcl.metrics.moments import Moments, Standardiser, frechet_distance
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class SavedStatistics:
     ) -> dict[str, Any]:
         """The distance and the classifier score. The other scores need the real samples themselves."""
         moments, class_score, logits, name = Moments(), ClassScore(count), None, features.name
+        mean, covariance, standard = self.mean, self.covariance, Standardiser.of(self.mean, self.covariance.diagonal())
         for batch in batches:
             rows, logits = features(batch)
             name = "coordinates" if batch.ndim == 2 else features.name
@@ -37,11 +39,13 @@ class SavedStatistics:
                     f"the statistics in {self.path} are of {len(self.mean):,} features, and {name} gives "
                     f"{rows.shape[1]:,}; give the --features that made them"
                 )
-            moments.add(rows)
+            moments.add(standard(rows) if batch.ndim == 2 else rows)
             if logits is not None:
                 class_score.add(logits)
             progress(moments.count, count)
-        distance = frechet_distance(moments.mean, moments.covariance, self.mean, self.covariance)
+        if batch.ndim == 2:
+            mean, covariance = standard(mean), covariance / np.outer(standard.scale, standard.scale)
+        distance = frechet_distance(moments.mean, moments.covariance, mean, covariance)
         scores: dict[str, Any] = {"distance": distance}
         if logits is not None:
             scores["class_score"], scores["class_score_std"] = class_score.result()
@@ -51,8 +55,10 @@ class SavedStatistics:
             "features": name,
             "standard_inception": features.standard,
             "generated_count": count,
-            "real_statistics": str(self.path),
+            "real_statistics": self.path.name,
         }
+        if batch.ndim == 2:
+            scores["method"] |= STANDARDISED
         if batch.shape[3:] == (4,):
             scores["method"]["background"] = BACKGROUND
         return scores

@@ -12,26 +12,29 @@ import numpy as np
 import torch
 
 from fastmcl.config import Config
+from fastmcl.config.local_paths import require_paths
 from fastmcl.data import ring
-from fastmcl.data.arrays import release_pages
+from fastmcl.data.arrays import release_pages, slices
 from fastmcl.data.decode import Progress
 from fastmcl.data.load import Samples, cache_folder
 from fastmcl.data.real_set import is_ring
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features, load_features
+from fastmcl.evaluation.names import STANDARDISED
+from fastmcl.evaluation.per_class import ENOUGH, Classed, ClassScores, class_scores
 from fastmcl.evaluation.pixels import BACKGROUND, pixel_rows
 from fastmcl.evaluation.stacked_modes import classifier_for, count_modes, stacked_scores
 from fastmcl.files import locked, write_atomically
-from fastmcl.inference.trained import TrainedRun, picker
+from fastmcl.inference.trained import Pick, TrainedRun, picker
 from fastmcl.metrics.class_score import ClassScore
 from fastmcl.metrics.clusters import cluster_centres, histogram, ndb_and_jsd, prd_scores
 from fastmcl.metrics.heads import dead_heads, purity
 from fastmcl.metrics.kernel import kernel_distance
-from fastmcl.metrics.moments import Moments, frechet_distance, principal_components
+from fastmcl.metrics.moments import Moments, Standardiser, frechet_distance, principal_components
 from fastmcl.metrics.neighbours import knn_precision_and_recall
 from fastmcl.tasks.task import task_for
 
-STATISTICS_VERSION = 1
+STATISTICS_VERSION = 2
 """Raise it whenever the cached statistics of the same real set would change."""
 MOST_CLUSTERED = 10_000
 """k-means, KID and k-NN need their rows in memory, so they see this many of each set."""
@@ -62,6 +65,26 @@ def too_few_samples(count: int, dimensions: int) -> list[str]:
         f"{count:,} samples are too few for {dimensions:,} features: the Fréchet distance is strongly biased upwards. "
         "Compare it only with one from the same counts"
     ]
+
+
+def classes_of(samples: Samples, chosen: np.ndarray, seed: int) -> Classed | None:
+    """Those of a stored dataset whose `chosen` rows are scored, if it has any."""
+    labels = samples.read_labels()
+    if labels is None:
+        return None
+
+    def more(numbers: list[int]) -> tuple[list[int], Iterable[np.ndarray]]:
+        rng = np.random.default_rng(seed)
+        rows = [rng.permutation(np.flatnonzero(labels == number))[:ENOUGH] for number in numbers]
+        return [*map(len, rows)], shuffled_batches(samples.array, np.concatenate(rows))
+
+    return Classed(samples.class_names(), labels[chosen], more)
+
+
+def _standardiser(points: np.ndarray) -> Standardiser:
+    origin = points[0].astype(np.float64)  # So that a constant column's variance is exactly 0.
+    mean = sum((rows - origin).sum(0) for rows in slices(points)) / len(points) + origin
+    return Standardiser.of(mean, sum(np.square(rows - mean).sum(0) for rows in slices(points)) / (len(points) - 1))
 
 
 class _Summary:
@@ -101,25 +124,27 @@ class Scorer:
         is_ring: bool,
         *,
         is_stacked: bool = False,
-        with_knn: bool = False,
+        in_full: bool = False,
     ) -> None:
-        """k-NN precision and recall take time as the square of the count, so training does without them."""
+        """`in_full` adds the slow scores, which training does without: the k-NN ones, and each class's."""
         if importlib.util.find_spec("sklearn") is None:
             raise UserError("scoring needs the package scikit-learn: install fastmcl's extra [eval]")
-        from fastmcl.metrics.modes import Modes  # scipy.stats takes a while to import.
+        from fastmcl.metrics.modes import Modes  # SciPy takes a while to import.
 
         self._real, self._features, self._count, self._seed, self._progress = real, features, count, seed, progress
-        self._with_knn = with_knn
+        self._in_full = in_full
         self._chosen = choose(real.array, count, seed)
         self._labels = real.read_labels()
+        self._standard = _standardiser(real.array) if real.array.ndim == 2 else None
         self._modes = Modes(ring.CENTRES, np.full(len(ring.CENTRES), ring.SIGMA)) if is_ring else None
-        if real.array.ndim == 2 and self._labels is not None:
-            self._modes = Modes.of_classes(real.array, self._labels)
+        self._modes_in_own_units = is_ring and self._labels is None
+        if self._standard is not None and self._labels is not None:
+            self._modes = Modes.of_classes(self._standard(real.array), self._labels)
         self._classifier = classifier_for(real, cache) if is_stacked else None
 
         key = hashlib.sha256(ascii((STATISTICS_VERSION, features.identity, seed, real.array.shape[1:])).encode())
         for batch in shuffled_batches(real.array, self._chosen):
-            key.update(batch.tobytes())
+            key.update(self._compared(batch).tobytes())
         path = cache / "statistics" / f"{key.hexdigest()[:32]}.npz"
         with locked(path.with_suffix(".lock")):
             if not path.exists():
@@ -131,16 +156,22 @@ class Scorer:
         self.dimensions = len(self._statistics["mean"])
         self.warnings = too_few_samples(min(count, len(self._chosen)), self.dimensions)
 
+    def _compared(self, samples: np.ndarray) -> np.ndarray:
+        return samples if self._standard is None else self._standard(samples).astype(np.float32)
+
+    def _rows(self, samples: np.ndarray) -> np.ndarray:
+        return self._features(self._compared(samples))[0]
+
     def _summarise(self, batches: Iterable[np.ndarray], bin_centres: np.ndarray, count: int) -> _Summary:
         summary = _Summary(self._features, bin_centres, count)
         for batch in batches:
-            summary.add(batch)
+            summary.add(self._compared(batch))
             self._progress(summary.features.count, count)
         return summary
 
     def _real_statistics(self) -> dict[str, Any]:
         batches = partial(shuffled_batches, self._real.array)
-        pixels = np.concatenate([*map(pixel_rows, batches(self._chosen[:MOST_CLUSTERED]))])
+        pixels = np.concatenate([pixel_rows(self._compared(x)) for x in batches(self._chosen[:MOST_CLUSTERED])])
         bin_centres = cluster_centres(pixels, NDB_BINS, self._seed)
         summary = self._summarise(batches(self._chosen), bin_centres, len(self._chosen))
         return {
@@ -152,7 +183,7 @@ class Scorer:
             "components": principal_components(summary.pixels.covariance),
         }
 
-    def score(self, batches: Iterable[np.ndarray], count: int) -> dict[str, Any]:
+    def score(self, batches: Iterable[np.ndarray], count: int, classes: Classed | None = None) -> dict[str, Any]:
         from fastmcl.metrics.modes import coverage
 
         real, modes, classifier = self._statistics, self._modes, self._classifier
@@ -162,7 +193,7 @@ class Scorer:
             nonlocal hits
             for batch in batches:
                 if modes is not None:
-                    hits = hits + modes.hits(batch)
+                    hits = hits + modes.hits(batch if self._modes_in_own_units else self._compared(batch))
                 elif classifier is not None:
                     hits = hits + count_modes(classifier, batch)
                 yield batch
@@ -180,7 +211,7 @@ class Scorer:
             scores["fid"], scores["inception_score"] = scores["distance"], scores["class_score"]
             scores["kid"] = scores["kernel_distance"]
         scores["recall"], scores["precision"] = prd_scores(rows, real["rows"], self._seed)
-        if self._with_knn:
+        if self._in_full:
             scores["knn_precision"], scores["knn_recall"] = knn_precision_and_recall(rows, real["rows"])
         scores["ndb"], scores["jsd"] = ndb_and_jsd(summary.bins, real["bins"])
         scores["components"] = principal_components(summary.pixels.covariance)
@@ -201,22 +232,52 @@ class Scorer:
         }
         if self._real.array.shape[3:] == (4,):
             scores["method"]["background"] = BACKGROUND
+        if self._standard is not None:
+            scores["method"] |= STANDARDISED
+        if self._in_full and classes and classifier is None and (per_class := self._per_class(classes, rows)):
+            scores["per_class"] = per_class
         return scores
+
+    def _per_class(self, generated: Classed, rows: np.ndarray) -> ClassScores:
+        """For each class that both sides name."""
+        real = classes_of(self._real, self._chosen, self._seed)
+        if real is None:
+            return {}
+        shared = set(generated.names)
+        names = [name for name in real.names if name in shared]
+        sides = generated.rows_of(names, rows, self._rows), real.rows_of(names, self._statistics["rows"], self._rows)
+        are_images = self._standard is None
+        return {name: class_scores(ours, theirs, are_images) for name, ours, theirs in zip(names, *sides, strict=True)}
+
+    def _classes_of_run(self, trained: TrainedRun, pick: Pick | None) -> Classed | None:
+        if pick is None or not trained.shapes.classes:
+            return None
+
+        def more(numbers: list[int]) -> tuple[list[int], Iterable[np.ndarray]]:
+            drawn = trained.generate(ENOUGH * len(numbers), self._seed, picker(np.array(numbers), ENOUGH))
+            return [ENOUGH] * len(numbers), drawn
+
+        return Classed(trained.shapes.classes, pick(np.arange(min(self._count, MOST_CLUSTERED))), more)
+
+    def _real_experts(self, trained: TrainedRun, rows: np.ndarray) -> np.ndarray:
+        classes = self._real.conditions if trained.shapes.classes else self._labels
+        return trained.real_experts(self._real.array, classes, rows)
 
     def _diversity(self, trained: TrainedRun, pairs: int) -> float:
         """The mean distance between the features of two samples with one condition."""
         batches = trained.generate(2 * pairs, self._seed, picker(self._real.conditions, 2, self._seed))
-        rows = np.concatenate([self._features(batch)[0] for batch in batches])
+        rows = np.concatenate([*map(self._rows, batches)])
         return float(np.linalg.norm(rows[::2] - rows[1::2], axis=1).mean())
 
     def score_run(self, trained: TrainedRun) -> dict[str, Any]:
         pick = picker(self._real.conditions, seed=self._seed)
-        scores = self.score(trained.generate(self._count, self._seed, pick), self._count)
+        batches = trained.generate(self._count, self._seed, pick)
+        scores = self.score(batches, self._count, self._classes_of_run(trained, pick))
         if pick is not None:
             pairs = scores["method"]["diversity_pairs"] = min(self._count // 2, MOST_PAIRS)
             scores["diversity"] = self._diversity(trained, pairs)
         if trained.heads is not None:
-            experts = trained.real_experts(self._real.array, self._labels, self._chosen)
+            experts = self._real_experts(trained, self._chosen)
             scores["heads_in_use"] = trained.heads - len(dead_heads(np.bincount(experts, minlength=trained.heads)))
             if self._labels is not None:
                 scores["purity"] = purity(experts, self._labels[self._chosen])
@@ -227,11 +288,14 @@ class Scorer:
         for batch in trained.generate(min(self._count, trained.batch), self._seed, picker(self._real.conditions)):
             self._features(batch)
         if trained.heads is not None:
-            trained.real_experts(self._real.array, self._labels, self._chosen[: trained.batch])
+            self._real_experts(trained, self._chosen[: trained.batch])
 
 
 def features_for(config: Config, device: torch.device) -> Features:
-    return load_features("pixels" if task_for(config).family.points else config.eval.features, device)
+    if task_for(config).family.points:
+        return load_features("pixels", device)
+    require_paths(config, "eval.features")
+    return load_features(config.eval.features, device)
 
 
 def training_scorer(config: Config, real: Samples, device: torch.device) -> Scorer:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from os import PathLike
-from pathlib import Path
 
 from fastmcl.data.decode import Progress
 from fastmcl.errors import UserError
+from fastmcl.inference.arguments import optional_path
 from fastmcl.inference.conditions import OPTIONS, Conditions, check_conditions, given_conditions, run_conditions
-from fastmcl.inference.latent_files import Source, read_latents
+from fastmcl.inference.latent_files import Source, listed_sources, read_latents
 from fastmcl.inference.latents import Latent
 from fastmcl.inference.seeds import Seeds, listed_seeds, noise_of_seeds
 from fastmcl.inference.trained import TrainedRun
@@ -36,9 +36,9 @@ class Choice:
     ) -> None:
         self.trained, self.decoding, self._warn = trained, decoding, warn
         self._seeds = [] if seeds is None else listed_seeds(seeds)
-        self._sources = [] if latents is None else list(latents) if isinstance(latents, list | tuple) else [latents]
+        self._sources = listed_sources(latents)
         self.classes, self._texts = listed_names(classes), listed_names(texts)
-        self.pictures = None if inputs is None else Path(inputs)
+        self.pictures = optional_path(inputs)
         check_conditions(trained, self.classes, self._texts, self.pictures)
 
     @property
@@ -56,7 +56,7 @@ class Choice:
     def latents(self) -> list[Latent]:
         """The saved ones, then the seeds'. Unless the user gives conditions, each has its own."""
         trained, gives_conditions = self.trained, bool(self.classes or self._texts or self.pictures)
-        saved = [latent for source in self._sources for latent in read_latents(trained, source)]
+        saved = [latent for source in self._sources for latent in read_latents(trained, source, self._warn)]
         if any(latent.is_in_w for latent in saved):
             if gives_conditions and not self._seeds and all(latent.is_in_w for latent in saved):
                 raise UserError("latents in W hold their class already; leave out --class")

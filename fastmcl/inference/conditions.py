@@ -8,13 +8,14 @@ import numpy as np
 from PIL import Image
 
 from fastmcl.config.data import DataSettings
+from fastmcl.config.local_paths import require_paths
 from fastmcl.data.array_files import read_array
 from fastmcl.data.datasets import store_dataset
 from fastmcl.data.decode import Progress
 from fastmcl.data.load import Samples, load_like
 from fastmcl.data.sentences import embed
 from fastmcl.errors import UserError, nearest
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.trained import Pick, TrainedRun, picker
 from fastmcl.tasks.samples import load_samples
 
 OPTIONS = {"class": "--class", "text": "--text", "image": "--input"}
@@ -32,6 +33,27 @@ def run_conditions(trained: TrainedRun, progress: Progress = lambda done, total:
     if trained.task.condition is None:
         return None
     return load_samples(trained.config, progress, trained.is_reversed, training=False).conditions
+
+
+def _in_proportion(counts: list[int], seed: int) -> np.ndarray:
+    """A cycle of class numbers, any stretch of which has about these proportions."""
+    rng, shares = np.random.default_rng(seed), np.array(counts) // np.gcd.reduce(counts)
+    order = rng.permutation(len(shares))
+    turns = [
+        (np.arange(shares[number]) + (rank + 0.5) / len(order)) / shares[number] for rank, number in enumerate(order)
+    ]
+    cycle = order.repeat(shares[order])[np.concatenate(turns).argsort(kind="stable")]
+    # Or every seed would start with the commonest class.
+    return cycle if shares.max() == 1 else np.roll(cycle, rng.integers(len(cycle)))
+
+
+def like_the_data(
+    trained: TrainedRun, seed: int, repeat: int = 1, progress: Progress = lambda done, total: None
+) -> Pick | None:
+    """The conditions of samples that are given none: each as often as the run's data has it."""
+    if trained.shapes.classes:
+        return picker(_in_proportion(trained.class_counts, seed), repeat)
+    return picker(run_conditions(trained, progress), repeat, seed)
 
 
 def check_conditions(trained: TrainedRun, classes: list[str], texts: list[str], pictures: Path | None) -> None:
@@ -87,6 +109,7 @@ def given_conditions(
     if texts:
         if not all(text.strip() for text in texts):
             raise UserError("--text is empty")
+        require_paths(trained.config, "text.encoder")
         return Conditions(embed(texts, trained.config.text.encoder), [])
     if pictures is None:
         return None

@@ -1,6 +1,7 @@
 """The generator as one file that runs without fastmcl."""
 
 import io
+import json
 import logging
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from fastmcl.files import require_suffix, write_atomically
 from fastmcl.inference.trained import TrainedRun
 
 CONDITION_NAMES = {"class": "classes", "text": "embeddings", "image": "sources"}
+WHERE_FROM = ("stack_trace", "from_node", "source_fn_stack")
+"""What torch notes of each operation's origin, with this machine's paths."""
 OPSET = 18
 LARGEST_ONNX = 2**31 - 2**24
 """Bytes of weights. A protocol buffer holds 2 GiB, with the graph."""
@@ -50,12 +53,22 @@ def _traced(trained: TrainedRun) -> torch.export.ExportedProgram:
     inputs = trained.example_inputs()
     with _explained("torch.export cannot trace this generator with a dynamic batch"):
         dynamic_batch = [{0: torch.export.Dim.DYNAMIC}] * len(inputs)
-        return torch.export.export(trained.generator, inputs, dynamic_shapes=dynamic_batch)
+        program = torch.export.export(trained.generator, inputs, dynamic_shapes=dynamic_batch)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for key in WHERE_FROM:
+                node.meta.pop(key, None)
+    return program
+
+
+def _class_names(trained: TrainedRun) -> dict[str, str]:
+    """The file takes classes by number, and this list says which has which."""
+    return {"classes": json.dumps(trained.shapes.classes)} if trained.shapes.classes else {}
 
 
 def _pt2(trained: TrainedRun) -> bytes:
     content = io.BytesIO()
-    torch.export.save(_traced(trained), content)
+    torch.export.save(_traced(trained), content, extra_files=_class_names(trained))
     return content.getvalue()
 
 
@@ -76,7 +89,8 @@ def _onnx(trained: TrainedRun) -> bytes:
     for value in (*graph.inputs, *graph.outputs):
         value.shape = type(value.shape)(["batch", *value.shape[1:]])
     for node in graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+        node.metadata_props.clear()  # The exporter's own notes of where each came from.
+    exported.model.metadata_props.update(_class_names(trained))
     return exported.model_proto.SerializeToString()
 
 

@@ -1,7 +1,7 @@
 """Latents as arrays and files. docs/generating.md gives the format."""
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from fastmcl.data.array_files import read_array, reading_arrays
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, format_bytes, require_suffix
+from fastmcl.inference.arguments import user_path
 from fastmcl.inference.conditions import class_numbers
 from fastmcl.inference.latents import Latent
 from fastmcl.inference.seeds import MOST_LATENTS, listed_seeds
@@ -19,6 +20,8 @@ from fastmcl.inference.trained import TrainedRun
 from fastmcl.models.registry import StyleBased
 
 LARGEST_FILE = 10**9
+UNLIKE_NOISE = 6
+"""Standard deviations."""
 KEYS = ("z", "w", "classes", "seeds")
 
 Source = str | PathLike[str] | np.ndarray | torch.Tensor | Mapping[str, Any]
@@ -41,24 +44,59 @@ def _as_array(values: Any) -> np.ndarray:
     return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
-def _by_name(source: Source) -> dict[str, np.ndarray]:
+def listed_sources(given: Source | Sequence[Source] | None) -> list[Source]:
+    """A list of numbers, or of rows of one length, is one array."""
+    sources: list[Any] = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if not any(isinstance(source, str | PathLike | Mapping) for source in sources):
+        arrays = [*map(_as_array, sources)]
+        if len(arrays) > 1 and arrays[0].ndim < 2 and all(array.shape == arrays[0].shape for array in arrays):
+            return [np.stack(arrays)]
+    return [user_path(source) if isinstance(source, str | PathLike) else source for source in sources]
+
+
+def _styles_shape(trained: TrainedRun) -> tuple[int, ...] | None:
+    if not isinstance(trained.generator, StyleBased):
+        return None
+    return tuple(trained.generator.styles(*trained.example_inputs()).shape[1:])
+
+
+def _are_alike(rows: np.ndarray) -> bool:
+    """Whether most repeat, or they point one way far more than independent noise does, as one image's styles do."""
+    if (rows[1:] == rows[:-1]).all(1).mean() > 0.5:
+        return True
+    directions = rows / np.linalg.norm(rows.astype(np.float64), axis=1, keepdims=True).clip(min=1e-30)
+    cosines = (directions @ directions.T)[np.triu_indices(len(rows), 1)]
+    return bool(cosines.sum() > UNLIKE_NOISE * np.sqrt(len(cosines) / rows.shape[1]))
+
+
+def _space(trained: TrainedRun, values: np.ndarray, origin: str, warn: Callable[[str], None]) -> str:
+    """That of an array without a name. One image's styles can have the shape of several images' noise."""
+    if values.ndim != 2 or values.dtype.kind != "f" or values.shape != _styles_shape(trained):
+        return "w" if values.ndim == 3 else "z"
+    if values.shape[1] != trained.noise_size:
+        return "w"
+    if not _are_alike(values):
+        return "z"
+    if (values != values[0]).any():
+        warn(f"the {len(values)} rows of {origin} are taken as one image's styles; name the array w or z to say which")
+    return "w"
+
+
+def _by_name(trained: TrainedRun, source: Source, origin: str, warn: Callable[[str], None]) -> dict[str, np.ndarray]:
     found = _read(Path(source)) if isinstance(source, str | PathLike) else source
-    if isinstance(found, Mapping):
-        return {key: _as_array(found[key]) for key in KEYS if key in found}
-    values = np.atleast_2d(_as_array(found))
-    return {"w" if values.ndim == 3 else "z": values}
+    if not isinstance(found, Mapping):
+        found = {_space(trained, _as_array(found), origin, warn): found}
+    return {key: np.atleast_1d(_as_array(found[key])) for key in KEYS if key in found}
 
 
 def _values(trained: TrainedRun, arrays: dict[str, np.ndarray], origin: str) -> np.ndarray:
     if ("z" in arrays) == ("w" in arrays):
         raise UserError(f"{origin} must hold either an array z or an array w, as --save-latents and project write")
-    shape: tuple[int, ...]
-    if "z" in arrays:
-        values, shape = arrays["z"], (trained.noise_size,)
-    elif isinstance(trained.generator, StyleBased):
-        values, shape = arrays["w"], tuple(trained.generator.styles(*trained.example_inputs()).shape[1:])
-    else:
+    values, shape = (arrays["z"], (trained.noise_size,)) if "z" in arrays else (arrays["w"], _styles_shape(trained))
+    if shape is None:
         raise UserError(f"{origin} holds latents in W, which need a StyleGAN2 run")
+    if values.shape == shape:
+        values = values[None]
     if values.shape[1:] != shape or not 1 <= len(values) <= MOST_LATENTS:
         fitting = f"[N, {', '.join(map(str, shape))}], with N from 1 to {MOST_LATENTS:,}"
         raise UserError(f"the latents in {origin} are {list(values.shape)}, and this run takes {fitting}")
@@ -67,9 +105,9 @@ def _values(trained: TrainedRun, arrays: dict[str, np.ndarray], origin: str) -> 
     return np.array(values, np.float32)
 
 
-def read_latents(trained: TrainedRun, source: Source) -> list[Latent]:
+def read_latents(trained: TrainedRun, source: Source, warn: Callable[[str], None]) -> list[Latent]:
     origin = str(source) if isinstance(source, str | PathLike) else "what was given"
-    arrays = _by_name(source)
+    arrays = _by_name(trained, source, origin, warn)
     values = _values(trained, arrays, origin)
     for key in ("classes", "seeds"):
         if key in arrays and arrays[key].shape != (len(values),):
@@ -79,7 +117,7 @@ def read_latents(trained: TrainedRun, source: Source) -> list[Latent]:
     if "classes" in arrays and "z" in arrays:
         if not trained.shapes.classes:
             raise UserError(f"the latents in {origin} have classes, and this run has none")
-        classes = class_numbers(trained, [str(name) for name in arrays["classes"]])
+        classes = class_numbers(trained, arrays["classes"].astype(str).tolist())
     return [Latent(*row) for row in zip(values, classes, seeds, strict=True)]
 
 

@@ -1,8 +1,11 @@
 """The latent that names one picture, and drawing that picture."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,6 +14,13 @@ from torch import Tensor
 from fastmcl.data.units import to_stored
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.models.registry import StyleBased
+
+MOST_IMAGES_AT_ONCE = 64
+WORK_AT_ONCE = {"cpu": 2**37, "cuda": 2**44}
+"""Weights times pixels. One seed costs a whole batch, and a large generator keeps a CPU busy with one image."""
+ROUNDING = 1e-4
+
+_steady_sizes: WeakKeyDictionary[TrainedRun, int] = WeakKeyDictionary()
 
 
 class Latent(NamedTuple):
@@ -39,21 +49,73 @@ def generate(trained: TrainedRun, values: Tensor, *conditions: Tensor) -> Tensor
     return trained.generator(values, *conditions)
 
 
-def _batch_of_one(trained: TrainedRun, latent: Latent) -> list[Tensor]:
-    return [trained.on_device(np.asarray(x)[None]) for x in (latent.value, latent.condition) if x is not None]
+def _as_batch(trained: TrainedRun, latents: Sequence[Latent], size: int) -> list[Tensor]:
+    """The last latent fills it up."""
+    values, conditions, _ = zip(*latents, *[latents[-1]] * (size - len(latents)), strict=True)
+    parts: list[Any] = [values] if conditions[0] is None or latents[0].is_in_w else [values, conditions]
+    return [trained.on_device(np.array(part)) for part in parts]
 
 
-def draw(trained: TrainedRun, latent: Latent) -> np.ndarray:
-    """One stored sample. It is drawn alone, since the size of a batch changes how its sums are rounded."""
-    with repeatably(trained):
-        return to_stored(generate(trained, *_batch_of_one(trained, latent))).cpu().numpy()[0]
+def _trial_latents(trained: TrainedRun, count: int) -> list[Latent]:
+    rng, shapes = np.random.default_rng(0), trained.shapes
+    conditions: Any = [None] * count
+    if trained.task.condition == "class":
+        conditions = np.arange(count) % len(shapes.classes)
+    elif trained.task.condition == "text":
+        conditions = rng.standard_normal((count, shapes.embedding), np.float32)
+    elif trained.task.condition == "image":
+        conditions = rng.integers(0, 256, (count, *shapes.sample[1:], shapes.sample[0]), np.uint8)
+    return list(map(Latent, rng.standard_normal((count, trained.noise_size), np.float32), conditions))
 
 
-def in_w(trained: TrainedRun, latent: Latent) -> Latent:
-    """The same picture's latent in W, with the truncation applied, if the generator has a W."""
-    if latent.is_in_w:
-        return latent._replace(condition=None)
+def _keeps_samples_apart(trained: TrainedRun, size: int) -> bool:
+    """Whether a sample is the same to the bit in another row among others, and but for rounding the same alone."""
+
+    def drawn(latents: list[Latent]) -> Tensor:
+        with repeatably(trained):
+            return generate(trained, *_as_batch(trained, latents, len(latents)))
+
+    trial = _trial_latents(trained, size + 1)
+    batch, shifted = drawn(trial[:-1]), drawn(trial[1:])
+    if not torch.equal(batch[1:], shifted[:-1]):
+        return False
+    alone = torch.cat([drawn(trial[:1]), drawn(trial[-2:-1])])
+    return bool((alone - batch[[0, -1]]).abs().max() <= ROUNDING * batch.abs().max())
+
+
+def _steady_size(trained: TrainedRun) -> int:
+    """The size of every batch, since it changes how sums are rounded. It is 1 if samples affect each other."""
+    if trained not in _steady_sizes:
+        pixels = math.prod(trained.shapes.sample[1:])
+        work = pixels * max(1, sum(weight.numel() for weight in trained.generator.parameters()))
+        most = trained.batch if trained.shapes.are_points else min(trained.batch, MOST_IMAGES_AT_ONCE)
+        size = 2 ** int(math.log2(max(1, min(most, WORK_AT_ONCE[trained.device.type] // work))))
+        _steady_sizes[trained] = size if size == 1 or _keeps_samples_apart(trained, size) else 1
+    return _steady_sizes[trained]
+
+
+def _in_batches(
+    trained: TrainedRun, function: Callable[..., Tensor], latents: Iterable[Latent]
+) -> Iterator[np.ndarray]:
+    size = _steady_size(trained)
+    for _, alike in groupby(latents, lambda latent: latent.is_in_w):
+        while taken := list(islice(alike, size)):
+            with repeatably(trained):
+                results = function(*_as_batch(trained, taken, size))
+            yield results[: len(taken)].cpu().numpy()
+
+
+def draw(trained: TrainedRun, latents: Iterable[Latent]) -> Iterator[np.ndarray]:
+    """Batches of stored samples. Each sample depends on its own latent alone."""
+    return _in_batches(trained, lambda *inputs: to_stored(generate(trained, *inputs)), latents)
+
+
+def in_w(trained: TrainedRun, latents: list[Latent]) -> list[Latent]:
+    """The same pictures' latents in W, with the truncation applied, if the generator has a W."""
     if not isinstance(trained.generator, StyleBased):
-        return latent
-    with repeatably(trained):
-        return Latent(trained.generator.styles(*_batch_of_one(trained, latent))[0].cpu().numpy(), seed=latent.seed)
+        return latents
+
+    def styles(values: Tensor, *classes: Tensor) -> Tensor:
+        return values if values.ndim == 3 else trained.generator.styles(values, *classes)
+
+    return [Latent(value) for batch in _in_batches(trained, styles, latents) for value in batch]

@@ -12,6 +12,7 @@ from torch import Tensor
 from fastmcl.data.decode import Progress
 from fastmcl.eager_optimizers import EagerAdam, EagerLBFGS
 from fastmcl.errors import UserError
+from fastmcl.inference.arguments import whole_number
 from fastmcl.inference.latent_files import as_arrays
 from fastmcl.inference.latents import Latent, draw, generate, repeatably
 from fastmcl.inference.trained import TrainedRun
@@ -168,8 +169,8 @@ def check_projectable(trained: TrainedRun, steps: int, seed: int) -> None:
         raise UserError("project needs a run that makes pictures, and this one makes points")
     if trained.task.condition not in (None, "class"):
         raise UserError("project needs a run that draws from noise, or noise and a class; not from a text or a picture")
-    if not 1 <= steps <= MOST_STEPS or seed < 0:
-        raise UserError(f"--steps must be from 1 to {MOST_STEPS:,}, and the seed at least 0; got {steps} and {seed}")
+    whole_number("--steps", steps, 1, MOST_STEPS)
+    whole_number("--seed", seed, 0)
 
 
 @torch.no_grad()
@@ -182,5 +183,5 @@ def project(
     done = iter(range(1, len(targets) * steps + 1))
     search = _Search(trained, classes, seed, lambda: progress(next(done), len(targets) * steps))
     latents = [search.latent(target, steps) for target in targets]
-    pictures = np.stack([draw(trained, latent) for latent in latents])
+    pictures = np.concatenate([*draw(trained, latents)])
     return Projection(as_arrays(latents, trained.shapes.classes), np.array(targets), pictures)

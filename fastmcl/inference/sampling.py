@@ -1,30 +1,37 @@
 """What `fastmcl sample` draws and writes."""
 
 from collections.abc import Iterator
+from itertools import chain, repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastmcl.errors import UserError
+from fastmcl.inference.arguments import whole_number
 from fastmcl.inference.choice import Choice
-from fastmcl.inference.conditions import Conditions, run_conditions
+from fastmcl.inference.conditions import Conditions, like_the_data
 from fastmcl.inference.latents import Latent, draw
-from fastmcl.inference.seed_labels import write_folder_with_seeds, write_sheet_with_seeds
+from fastmcl.inference.seed_labels import write_labelled_folder, write_sheet_with_seeds
 from fastmcl.inference.seeds import MOST_LATENTS
 from fastmcl.inference.sheets import check_destination, write_samples
-from fastmcl.inference.trained import picker
+from fastmcl.inference.trained import Stored, picker
 
 SAMPLES, SAMPLES_PER_INPUT = 64, 8
 
 
 class Drawing(NamedTuple):
-    batches: Iterator[np.ndarray]
+    drawn: Iterator[Stored]
+    """Batches of samples, with their conditions unless `latents` has those."""
     total: int
     conditions: Conditions | None
     """Those that the user gave. Each has an equal run of the samples."""
     latents: list[Latent]
     """Each sample's, or none where they were neither given nor asked for."""
+
+    @property
+    def batches(self) -> Iterator[np.ndarray]:
+        return (samples for samples, _ in self.drawn)
 
 
 def _check_total(total: int) -> None:
@@ -33,7 +40,7 @@ def _check_total(total: int) -> None:
 
 
 def _of_latents(choice: Choice, latents: list[Latent], conditions: Conditions | None) -> Drawing:
-    return Drawing((draw(choice.trained, latent)[None] for latent in latents), len(latents), conditions, latents)
+    return Drawing(((batch, None) for batch in draw(choice.trained, latents)), len(latents), conditions, latents)
 
 
 def named_samples(choice: Choice) -> Drawing:
@@ -51,13 +58,12 @@ def random_samples(
     """`count` for each condition given, from one stream of noise."""
     trained = choice.trained
     each = count if count is not None else SAMPLES_PER_INPUT if choice.pictures else SAMPLES
-    if each < 1 or seed < 0:
-        raise UserError(f"the count must be at least 1, and the seed at least 0; got {each} and {seed}")
+    each, seed = whole_number("--count", each, 1), whole_number("--seed", seed, 0)
     if out is not None:  # Before the inputs are decoded.
         check_destination(out, each, trained.shapes.sample)
     conditions = choice.conditions()
     if conditions is None:
-        pick, total = picker(run_conditions(trained, choice.decoding), seed=seed), each
+        pick, total = like_the_data(trained, seed, progress=choice.decoding), each
     else:
         pick, total = picker(conditions.pool, each), each * len(conditions.pool)
     if head is not None and total > each:
@@ -69,23 +75,36 @@ def random_samples(
             for number, noise in trained.numbered_noise(total, seed, pick, head)
         ]
         return _of_latents(choice, latents, conditions)
-    if head is None:
-        return Drawing(trained.generate(total, seed, pick), total, conditions, [])
-    return Drawing(trained.generate_for_head(head, total, seed, pick), total, conditions, [])
+    return Drawing(trained.generate_with_conditions(total, seed, pick, head), total, conditions, [])
+
+
+def _labelled(choice: Choice, drawing: Drawing) -> Iterator[tuple[np.ndarray, int | None, str]]:
+    """Each picture with its seed, and the name of its class or its input."""
+    classes, inputs = choice.trained.shapes.classes, drawing.conditions.names if drawing.conditions else []
+    pictures: Any = chain.from_iterable(
+        zip(batch, repeat(None) if conditions is None else conditions, strict=False)
+        for batch, conditions in drawing.drawn
+    )
+    for number, (picture, condition) in enumerate(pictures):
+        _, condition, seed = drawing.latents[number] if drawing.latents else (None, condition, None)
+        if classes and condition is not None:
+            yield picture, seed, classes[int(condition)]
+        else:
+            yield picture, seed, Path(inputs[number * len(inputs) // drawing.total]).stem if inputs else ""
 
 
 def write_drawing(choice: Choice, drawing: Drawing, out: Path) -> None:
-    """A sheet or a folder shows each picture's seed, where it has one."""
-    trained, (batches, total, conditions, latents) = choice.trained, drawing
+    """A sheet or a folder shows each picture's seed, where it has one, and a folder its class."""
+    trained, (_, total, conditions, latents) = choice.trained, drawing
     pool, names = conditions or (None, [])
     seeds, shape, suffix = [latent.seed for latent in latents], trained.shapes.sample, out.suffix.lower()
-    if suffix == ".npy" or trained.shapes.are_points or all(seed is None for seed in seeds):
+    has_labels = any(seed is not None for seed in seeds) or (trained.shapes.classes and suffix != ".png")
+    if suffix == ".npy" or trained.shapes.are_points or not has_labels:
         experts = trained.experts if trained.heads and not trained.task.condition else None
-        write_samples(batches, total, shape, out, experts, pool, names)
+        write_samples(drawing.batches, total, shape, out, experts, pool, names)
         return
     check_destination(out, total, shape)
-    pictures = (picture for batch in batches for picture in batch)
     if suffix == ".png":
-        write_sheet_with_seeds(out, pictures, seeds, shape, pool)
+        write_sheet_with_seeds(out, chain.from_iterable(drawing.batches), seeds, shape, pool)
     else:
-        write_folder_with_seeds(out, pictures, seeds, choice.classes or [Path(name).stem for name in names])
+        write_labelled_folder(out, _labelled(choice, drawing), len(set(seeds) - {None}) == total)

@@ -56,15 +56,14 @@ def write_sheet_with_seeds(
     write_atomically(out, png(grid(cells, columns)))
 
 
-def write_folder_with_seeds(
-    folder: Path, pictures: Iterable[np.ndarray], seeds: list[int | None], conditions: list[str]
+def write_labelled_folder(
+    folder: Path, pictures: Iterable[tuple[np.ndarray, int | None, str]], seeds_differ: bool
 ) -> None:
     """seed0003.png or, where that would not tell them apart, 000007-CONDITION-seed0003.png."""
-    are_distinct = None not in seeds and len(set(seeds)) == len(seeds)
-    for number, (picture, seed) in enumerate(zip(pictures, seeds, strict=True)):
-        parts = [] if are_distinct else [f"{number:06d}"]
-        if conditions and not are_distinct:
-            parts.append(re.sub(r"\W+", "_", conditions[number * len(conditions) // len(seeds)])[:40])
+    for number, (picture, seed, condition) in enumerate(pictures):
+        parts = [] if seeds_differ else [f"{number:06d}"]
+        if condition and not seeds_differ:
+            parts.append(re.sub(r"\W+", "_", condition)[:40])
         if seed is not None:
             parts.append(f"seed{seed:04d}")
         write_atomically(folder / f"{'-'.join(parts)}.png", png(picture), durable=False)

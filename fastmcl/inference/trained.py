@@ -18,6 +18,7 @@ from fastmcl.data.arrays import release_pages
 from fastmcl.data.units import InUserUnits, PointUnits, to_network, to_stored
 from fastmcl.errors import UserError
 from fastmcl.inference.assignment import Batch, HeadAssigner
+from fastmcl.layers.spectral_norm import renormalise
 from fastmcl.models.registry import StyleBased
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import open_checkpoint
@@ -59,7 +60,7 @@ class TrainedRun:
         self.is_snapshot = checkpoint.is_snapshot()
         if self.is_snapshot:
             self._networks = {"generator": self._networks["generator"]}
-        elif self.config.augment.is_on:
+        elif checkpoint.weights("network.augmenter."):
             self._networks["augmenter"] = Augmenter(self.config.augment)
         for network in self._networks.values():
             network.to(self.device).eval().requires_grad_(False)
@@ -67,13 +68,14 @@ class TrainedRun:
         self.noise_size, self.is_reversed = noise_size(self.task, self.shapes), False
         generator = self._networks["generator"]
         self.generator: Any = generator if self._units is None else InUserUnits(generator, self._units).eval()
-        if not hasattr(self.generator, "latent"):
-            self.generator.latent = self.noise_size
+        for name, value in (("latent", self.noise_size), ("classes", self.shapes.classes)):
+            if not hasattr(self.generator, name):
+                setattr(self.generator, name, value)
         self._untruncated = self.generator
         self.heads = None if self.is_snapshot else self.task.heads
         self.batch = max(8, min(256, 2**20 // math.prod(self.shapes.sample[1:])))
         self._passes = checkpoint.made_on.get("ranks", 1) * self.config.train.accumulate
-        self._class_counts = checkpoint.class_counts or [1] * len(self.shapes.classes)
+        self.class_counts = checkpoint.class_counts or [1] * len(self.shapes.classes)
         self.load(checkpoint)
 
     @staticmethod
@@ -90,7 +92,10 @@ class TrainedRun:
         self.step = checkpoint.step
         self._generated_assigner: HeadAssigner | None = None
         for name, network in self._networks.items():
-            network.load_state_dict(checkpoint.weights(f"average.{name}.") or checkpoint.weights(f"network.{name}."))
+            averaged = checkpoint.weights(f"average.{name}.")
+            network.load_state_dict(averaged or checkpoint.weights(f"network.{name}."))
+            if averaged:  # Earlier versions also averaged spectral norm's vectors.
+                renormalise(network)
 
     def steer(self, truncation: float | None = None, reverse: bool = False) -> None:
         if truncation is not None:
@@ -114,7 +119,10 @@ class TrainedRun:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)  # torch.manual_seed would also reseed every other GPU.
+            if self.device.type == "cuda":
+                with torch.cuda.device(self.device):
+                    torch.cuda.manual_seed(seed)
             yield
 
     def _noise_batches(self, seed: int) -> Iterator[np.ndarray]:
@@ -134,6 +142,15 @@ class TrainedRun:
     def generate(self, count: int, seed: int, pick: Pick | None = None) -> Iterator[np.ndarray]:
         """Batches of stored samples. A seed gives the same latents on any device, and a larger count only adds."""
         return (samples for samples, _ in self._draw(self.generator, count, seed, pick))
+
+    def generate_with_conditions(self, count: int, seed: int, pick: Pick | None, head: int | None) -> Iterator[Stored]:
+        """With a `head`, only the samples whose expert it is."""
+        if head is None:
+            return self._draw(self.generator, count, seed, pick)
+        return (
+            (batch[rows], None if pick is None else pick(index * self.batch + rows))
+            for index, (batch, rows) in enumerate(self._rows_for_head(head, count, seed, pick))
+        )
 
     def generate_with_experts(
         self, count: int, seed: int, pick: Pick | None
@@ -166,7 +183,7 @@ class TrainedRun:
         """With the run's own conditions and no truncation, whatever the user has asked to see."""
         pool = None
         if self.shapes.classes:
-            frequencies = np.array(self._class_counts) / sum(self._class_counts)
+            frequencies = np.array(self.class_counts) / sum(self.class_counts)
             pool = np.random.default_rng(CALIBRATION_SEED).choice(len(frequencies), count, p=frequencies)
         elif self.task.condition is not None:
             pool = load_samples(self.config, reverse=self.is_reversed, training=False).conditions
@@ -195,13 +212,10 @@ class TrainedRun:
     def _assign(self, assigner: HeadAssigner, samples: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
         return np.concatenate([assigner(*batch).cpu().numpy() for batch in self._batches(samples, classes, self.batch)])
 
-    def generate_for_head(self, head: int, count: int, seed: int, pick: Pick | None = None) -> Iterator[np.ndarray]:
-        return (batch[rows] for batch, rows in self._rows_for_head(head, count, seed, pick))
-
     def numbered_noise(
         self, count: int, seed: int, pick: Pick | None, head: int | None
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """The noise of each sample that `generate` or `generate_for_head` gives, after its number among the draws."""
+        """The noise of each sample that `generate_with_conditions` gives, after its number among the draws."""
         if head is None:
             return zip(range(count), itertools.chain.from_iterable(self._noise_batches(seed)), strict=False)
         batches = zip(self._rows_for_head(head, count, seed, pick), self._noise_batches(seed), strict=False)
@@ -219,7 +233,7 @@ class TrainedRun:
             raise UserError(f"--head needs a checkpoint, and of step {self.step} only the generator was kept")
         if self.heads is None:
             raise UserError("--head needs a run with heads, and this one has separate discriminators")
-        if not 0 <= head < self.heads:
+        if head not in range(self.heads):
             raise UserError(f"--head must be from 0 to {self.heads - 1}; got {head}")
         found = drawn = 0
         for batch, experts in self.generate_with_experts(2**62, seed, pick):

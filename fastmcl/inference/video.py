@@ -12,6 +12,7 @@ from PIL import GifImagePlugin, Image
 
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, atomic_path, require_suffix
+from fastmcl.inference.arguments import whole_number
 from fastmcl.inference.sheets import write_samples
 
 FPS = 25
@@ -106,7 +107,7 @@ def _write_video(
     fps, scale = FPS if fps is None else fps, math.ceil(VIEWABLE_SIDE / side) if scale is None else scale
     if not 1 <= fps <= MOST_FPS[suffix]:
         raise UserError(f"--fps must be from 1 to {MOST_FPS[suffix]} for a {suffix} file; got {fps:g}")
-    if not 1 <= scale <= max(1, LARGEST_SIDE // side):
+    if not 1 <= whole_number("--scale", scale, 0) <= max(1, LARGEST_SIDE // side):
         raise UserError(f"--scale must be from 1 to {max(1, LARGEST_SIDE // side)} for these pictures; got {scale}")
     if suffix == ".gif":
         _write_gif(out, frames, fps, scale)

@@ -1,10 +1,12 @@
 """A smooth, closed walk through latents."""
 
 from collections.abc import Iterator
+from itertools import chain, tee
 
 import numpy as np
 
 from fastmcl.errors import UserError
+from fastmcl.inference.arguments import whole_number
 from fastmcl.inference.choice import Choice
 from fastmcl.inference.latents import Latent, draw, in_w
 
@@ -27,27 +29,30 @@ def _stops(choice: Choice) -> list[Latent]:
     ]
 
 
+def _second_derivatives(values: np.ndarray) -> np.ndarray:
+    """Of the periodic cubic spline through these. Its equations are circulant, so each frequency is solved alone."""
+    cosines = np.cos(2 * np.pi * np.fft.rfftfreq(len(values)))
+    return np.fft.irfft(np.fft.rfft(values.T) * 6 * (cosines - 1) / (cosines + 2), len(values)).T.copy()
+
+
 class Walk:
     """A periodic cubic spline, so that it turns no corner at a stop, nor where the loop closes."""
 
     def __init__(self, choice: Choice, frames: int | None) -> None:
-        from scipy.interpolate import CubicSpline  # It takes a while to import.
-
         self._trained = choice.trained
         if self._trained.shapes.are_points:
             raise UserError("interpolate needs a run that makes pictures, and this one makes points")
         stops = _stops(choice)
         if not 2 <= len(stops) <= MOST_STOPS:
             raise UserError(f"a walk needs from 2 to {MOST_STOPS:,} stops, as in --seeds 1,2,3; got {len(stops):,}")
-        self.frames = FRAMES_PER_STOP * len(stops) if frames is None else frames
+        self.frames = FRAMES_PER_STOP * len(stops) if frames is None else whole_number("--frames", frames, 0)
         if not len(stops) <= self.frames <= MOST_FRAMES:
             raise UserError(
                 f"--frames counts the whole loop, and must be from {len(stops):,}, one for each stop, to "
                 f"{MOST_FRAMES:,}; got {self.frames:,}"
             )
-        self._loop = [in_w(self._trained, stop) for stop in (*stops, stops[0])]
-        values = np.stack([stop.value for stop in self._loop]).astype(np.float64)
-        self._spline = CubicSpline(np.arange(len(values)), values, bc_type="periodic")
+        self._loop = in_w(self._trained, [*stops, stops[0]])
+        self._bends = _second_derivatives(np.stack([stop.value for stop in self._loop[:-1]]).astype(np.float64))
 
     def latent_at(self, frame: int) -> tuple[np.ndarray, Latent, Latent, float]:
         """The frame's latent, the stops before and after it, and the later one's weight, eased from 0 to 1."""
@@ -55,17 +60,25 @@ class Walk:
         before, after, fraction = self._loop[passed], self._loop[passed + 1], remainder / self.frames
         if remainder == 0:
             return before.value, before, after, 0.0
-        value, weight = self._spline(passed + fraction), fraction**2 * (3 - 2 * fraction)
+        ends = zip((before, after), (passed, (passed + 1) % len(self._bends)), (1 - fraction, fraction), strict=True)
+        value = np.sum([near * stop.value + (near**3 - near) / 6 * self._bends[at] for stop, at, near in ends], axis=0)
+        weight = fraction**2 * (3 - 2 * fraction)
         if not before.is_in_w and value.any():  # Between two draws noise is shorter than any that training saw.
             norm = (1 - weight) * np.linalg.norm(before.value) + weight * np.linalg.norm(after.value)
             value *= norm / np.linalg.norm(value)
         return value.astype(np.float32), before, after, weight
 
+    def _parts(self, frame: int) -> tuple[list[Latent], float]:
+        """One latent, or two to fade between, since there is no class between two; and the later one's weight."""
+        value, before, after, weight = self.latent_at(frame)
+        stops = [before, after] if np.any(before.condition != after.condition) else [before]
+        return [stop._replace(value=value) for stop in stops], weight
+
     def __iter__(self) -> Iterator[np.ndarray]:
-        for frame in range(self.frames):
-            value, before, after, weight = self.latent_at(frame)
-            picture = draw(self._trained, before._replace(value=value))
-            if np.any(before.condition != after.condition):  # There is no class between two, so it fades.
-                faded = (1 - weight) * picture + weight * draw(self._trained, after._replace(value=value))
-                picture = faded.round().astype(np.uint8)
+        frames, ahead = tee(map(self._parts, range(self.frames)))
+        pictures = chain.from_iterable(draw(self._trained, (latent for parts, _ in ahead for latent in parts)))
+        for parts, weight in frames:
+            picture = next(pictures)
+            if len(parts) == 2:
+                picture = ((1 - weight) * picture + weight * next(pictures)).round().astype(np.uint8)
             yield picture

@@ -1,7 +1,7 @@
 """Mode coverage of point data."""
 
 import numpy as np
-from scipy.stats import chi2
+from scipy.special import chdtrc, chdtri
 
 
 class Modes:
@@ -9,7 +9,7 @@ class Modes:
 
     def __init__(self, centres: np.ndarray, sigmas: np.ndarray) -> None:
         self.centres = centres
-        self._squared_radii = np.square(sigmas) * chi2.ppf(chi2.cdf(9, 2), centres.shape[1])
+        self._squared_radii = np.square(sigmas) * chdtri(centres.shape[1], chdtrc(2, 9))
 
     @staticmethod
     def of_classes(points: np.ndarray, labels: np.ndarray) -> "Modes":

@@ -1,6 +1,11 @@
 """Mean and covariance, and the scores that need only those."""
 
+from typing import NamedTuple
+
 import numpy as np
+
+CONSTANT = 1e-14
+"""A spread below this share of the mean is float64's rounding."""
 
 
 class Moments:
@@ -28,15 +33,39 @@ class Moments:
         return (self._products - np.outer(self._sum, self._sum) / self.count) / (self.count - 1)
 
 
+def _factor(covariance: np.ndarray) -> np.ndarray:
+    """`[features, rank]`, whose product with its transpose is the covariance. Few samples make it narrow, and quick."""
+    from scipy.linalg.lapack import dpstrf  # It takes a while to import.
+
+    lower, pivots, rank, _ = dpstrf(covariance, lower=True)
+    return np.tril(lower[:, :rank])[pivots.argsort()]
+
+
 def frechet_distance(mean_a: np.ndarray, cov_a: np.ndarray, mean_b: np.ndarray, cov_b: np.ndarray) -> float:
-    """Through symmetric eigendecompositions, which unlike sqrtm stay real when samples are fewer than features."""
-    values, vectors = np.linalg.eigh(cov_a)
-    half = vectors * np.sqrt(values.clip(min=0))
+    """Through a symmetric matrix's eigenvalues, which unlike sqrtm stay real when samples are fewer than features."""
+    half = _factor(cov_a)
     cross = np.sqrt(np.linalg.eigvalsh(half.T @ cov_b @ half).clip(min=0)).sum()
     return max(0.0, float(np.square(mean_a - mean_b).sum() + np.trace(cov_a) + np.trace(cov_b) - 2 * cross))
 
 
 def principal_components(covariance: np.ndarray, energy: float = 0.83) -> int:
     """How many components hold this share of the variance: the LCNN paper's count of modes."""
-    held = np.linalg.eigvalsh(covariance)[::-1].clip(min=0).cumsum()
-    return int(np.searchsorted(held, energy * held[-1])) + 1 if held[-1] > 0 else 0
+    half = _factor(covariance)
+    held = np.linalg.eigvalsh(half.T @ half)[::-1].clip(min=0).cumsum()
+    return int(np.searchsorted(held, energy * held[-1])) + 1 if len(held) else 0
+
+
+class Standardiser(NamedTuple):
+    """Gives every column of a set of points mean 0 and variance 1, so that its units do not weigh in a score."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+
+    @staticmethod
+    def of(mean: np.ndarray, variance: np.ndarray) -> "Standardiser":
+        """A constant column keeps its units."""
+        spread = np.sqrt(variance)
+        return Standardiser(mean, np.where(spread > CONSTANT * np.abs(mean), spread, 1))
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.mean) / self.scale

@@ -7,6 +7,17 @@ from fastmcl.files import explaining, unused_name
 from fastmcl.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from fastmcl.runs.folder import RunFolder
 
+SMALL_SET = 5000
+"""Samples. It is above any built-in network's count of features, up to which a covariance is singular."""
+
+
+def ranking_score(scores: dict[str, Any]) -> str:
+    """The score by which the lowest is the best: KID for a small set of images, and else the Fréchet distance."""
+    if "kernel_distance" not in scores:
+        return "distance"
+    fewest = min(scores["method"][count] for count in ("generated_count", "real_count"))
+    return "kernel_distance" if fewest < SMALL_SET else "distance"
+
 
 class BestCheckpoint:
     def __init__(self, folder: RunFolder, warn: Callable[[str], None]) -> None:
@@ -24,12 +35,14 @@ class BestCheckpoint:
 
     def make_comparable(self, scores: dict[str, Any], score: Callable[[Checkpoint], dict[str, Any]]) -> None:
         """Score the kept checkpoint again if `scores` come from another method than its own."""
-        if self._path.exists() and self._scores.get("method") != scores["method"]:
+        is_comparable = self._scores.get("method") == scores["method"] and ranking_score(scores) in self._scores
+        if self._path.exists() and not is_comparable:
             kept = Checkpoint.load(self._path)
             self._scores, self._rescored_step = score(kept), kept.step
 
     def offer(self, checkpoint: Checkpoint) -> None:
-        if self._scores and not checkpoint.scores["distance"] < self._scores["distance"]:
+        by = ranking_score(checkpoint.scores)
+        if self._scores and not checkpoint.scores[by] < self._scores[by]:
             return
         if self._rescored_step is not None:  # By its own method it may still be the best.
             aside = unused_name(self._path.with_stem(f"best-step-{self._rescored_step:010d}"))

@@ -58,13 +58,14 @@ def test_scoring_in_training_keeps_the_best_and_leaves_the_run_alone(fastmcl, ti
     fastmcl("train", *tiny, "--out", "run", "--steps", 6, *SCORED, "--set", "train.tensorboard=true")
     fastmcl("train", "--resume", "run", "--steps", 9)
     assert_same_tensors(*(Checkpoint.load(last_checkpoint(Path(name))).tensors for name in ("plain", "run")))
-    distances = {record["step"]: record["scores"]["distance"] for record in RunFolder(Path("run")).metrics()}
+    distances = {record["step"]: record["scores"]["kernel_distance"] for record in RunFolder(Path("run")).metrics()}
     assert list(distances) == [3, 6, 9]
     fastmcl("eval", "run/best.safetensors", "--json", "scores.json")
     assert (
-        scores()["distance"] == pytest.approx(min(distances.values())) and {"purity", "heads_in_use"} < scores().keys()
+        scores()["kernel_distance"] == pytest.approx(min(distances.values()))
+        and {"purity", "heads_in_use"} < scores().keys()
     )
-    logged = EventAccumulator("run/tensorboard").Reload().Scalars("scores/distance")
+    logged = EventAccumulator("run/tensorboard").Reload().Scalars("scores/kernel_distance")
     assert {event.step: event.value for event in logged} == pytest.approx(distances)
 
 
@@ -157,8 +158,8 @@ class Page(HTMLParser):
 
 
 def test_the_report_compares_runs_and_keeps_names_as_text(fastmcl, tiny):
-    name, cache = "<script>alert(1)<x> & $a^$ 猫", '"><iframe>'
-    fastmcl("train", *tiny, "--out", name, "--steps", 6, *SCORED, "--set", f"data.cache={cache}")
+    name, key = "<script>alert(1)<x> & $a^$ 猫", '"><iframe>'
+    fastmcl("train", *tiny, "--out", name, "--steps", 6, *SCORED, "--set", f"data.caption_key={key}")
     fastmcl("train", *tiny, "--out", "one", "--steps", 2, "--set", "model.heads=1")
     fastmcl("train", "ring", "--out", "ring", "--steps", 3, "--device", "cpu", *SCORED)
     fastmcl("report", name, "one", "ring", "--out", "page.html")

@@ -52,7 +52,7 @@ def test_a_run_that_is_training_is_scored_and_none_of_its_files_change(fastmcl):
         fastmcl("eval", "run", *PIXELS)
     assert len(kept()) == 1 and all(path.read_bytes() == content for path, content in before.items())
     shutil.copy(last_checkpoint(RUN.path), "run/a-stranger.safetensors")
-    assert "wrote" not in fastmcl("eval", "run/a-stranger.safetensors", *PIXELS, "--seed", 1).out
+    assert "wrote" not in fastmcl("eval", "run/a-stranger.safetensors", *PIXELS, "--data", "blobs.npz").out
 
 
 def test_a_resume_keeps_them_but_for_the_steps_that_it_undoes(fastmcl):

@@ -1,3 +1,4 @@
+import json
 import sys
 from pathlib import Path
 
@@ -30,8 +31,9 @@ def test_onnxruntime_gives_the_generators_samples_for_any_batch(fastmcl, preset,
     options = {"photos": ["--truncation", 0.6], "translation": ["--reverse"]}.get(preset, [])
     assert fastmcl("export", run, "--out", "out/g.onnx", *options).err == ""
     (content,) = (path.read_bytes() for path in Path("out").iterdir())
-    assert str(Path(package.__file__).parent).encode() not in content
+    assert not any(str(Path(module.__file__).parent).encode() in content for module in (package, torch))
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    assert json.loads(session.get_modelmeta().custom_metadata_map.get("classes", "[]")) == list(trained.shapes.classes)
     assert [(given.name, given.shape[0]) for given in session.get_inputs()] == [(name, "batch") for name in names]
     for count in (1, 5):
         inputs = [
