@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -22,16 +23,28 @@ def is_idx(name: str) -> bool:
     return re.search(r"(idx\d[-.]ubyte|\.idx\d?)(\.gz)?$", name.lower()) is not None
 
 
+def _open_idx(path: Path) -> Any:
+    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb")
+
+
+def _idx_shape(file: BinaryIO) -> tuple[int, ...]:
+    zeros, kind, ndim = struct.unpack(">HBB", file.read(4))
+    if zeros != 0 or kind != 0x08:
+        raise ValueError("it is not an idx file of unsigned bytes")
+    return struct.unpack(f">{ndim}I", file.read(4 * ndim))
+
+
 def read_idx(path: Path) -> np.ndarray:
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        zeros, kind, ndim = struct.unpack(">HBB", file.read(4))
-        if zeros != 0 or kind != 0x08:
-            raise ValueError("it is not an idx file of unsigned bytes")
-        shape = struct.unpack(f">{ndim}I", file.read(4 * ndim))
-        values = np.frombuffer(file.read(), np.uint8)
+    with _open_idx(path) as file:
+        shape, values = _idx_shape(file), np.frombuffer(file.read(), np.uint8)
     if values.size != math.prod(shape):
         raise ValueError(f"its header promises {math.prod(shape)} values, and it holds {values.size}")
     return values.reshape(shape)
+
+
+def write_npy_header(file: BinaryIO, shape: tuple[int, ...], dtype: type = np.uint8) -> None:
+    """numpy pads the header, so that it can be written again in place with another first dimension."""
+    np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
 
 
 def _read_npy(path: Path) -> np.ndarray:
@@ -73,6 +86,19 @@ def read_array(path: Path) -> np.ndarray:
     """The file's samples, along the first axis. A .npy is mapped, not read."""
     with reading_arrays(path):
         return {".npy": _read_npy, ".bin": _read_cifar, ".mat": _read_svhn}.get(path.suffix.lower(), read_idx)(path)
+
+
+def array_shape(path: Path) -> tuple[int, ...]:
+    if not is_idx(path.name):
+        return read_array(path).shape
+    with reading_arrays(path), _open_idx(path) as file:
+        return _idx_shape(file)
+
+
+def has_more_arrays(path: Path) -> bool:
+    """Whether a .npy file goes on past its array, as when np.save was called again on the open file."""
+    array = read_array(path) if path.suffix.lower() == ".npy" else None
+    return isinstance(array, np.memmap) and path.stat().st_size > array.offset + array.nbytes
 
 
 def labels_file(path: Path) -> Path | None:

@@ -3,26 +3,28 @@
 import io
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from fastmcl.config.data import DataSettings
 from fastmcl.data import named_arrays
 from fastmcl.data.account import Account, some
-from fastmcl.data.array_files import read_array, read_labels, reading_arrays
+from fastmcl.data.array_files import array_shape, has_more_arrays, read_array, read_labels, reading_arrays
 from fastmcl.data.arrays import Sliceable, images_layout, point_slices, slices
 from fastmcl.data.cache import file_version
 from fastmcl.data.captions import as_texts, tidy
-from fastmcl.data.labels import Labels, labels_from_array
+from fastmcl.data.labels import Labels, joined, labels_from_array, with_names
 from fastmcl.data.named_arrays import NamedArrays
+from fastmcl.data.one_array import ImageArray
 from fastmcl.data.ranges import Extent
 from fastmcl.data.source import Item, Source
 from fastmcl.errors import UserError
 
 ENCODED_ROWS = 32
+T = TypeVar("T")
 
 
 class _Part(NamedTuple):
@@ -34,14 +36,21 @@ class _Part(NamedTuple):
         return read_array(self.path) if self.file is None else self.file.open(self.name)
 
     def shape(self) -> tuple[int, ...]:
-        return self.open().shape if self.file is None else self.file.shapes[self.name]
+        return array_shape(self.path) if self.file is None else self.file.shapes[self.name]
 
-    def labels(self, key: str) -> Labels | None:
+    def files(self) -> list[Path]:
+        return [self.path] if self.file is None else self.file.files(self.name)
+
+    def labels(self, settings: DataSettings) -> Labels | None:
         if self.file is None:
             found = read_labels(self.path)
             return None if found is None else labels_from_array(*found)
-        name = self.file.labels(self.name, key)
-        return None if name is None else labels_from_array(self.file.read(name), f"{name} in {self.path.name}")
+        if (name := self.file.labels(self.name, settings.label_key)) is None:
+            return None
+        labels = labels_from_array(self.file.read(name), f"{name} in {self.path.name}")
+        # A column that the user chose, such as "colour", need not be the one that the file's list names.
+        names = self.file.class_names(name) if named_arrays.is_usual_label(name) and not settings.legacy else None
+        return (names and with_names(labels, names)) or labels
 
 
 def _is_encoded(array: Sliceable) -> bool:
@@ -57,10 +66,15 @@ class ArraySet(Source):
         for file in files:
             if file.suffix.lower() in named_arrays.SUFFIXES:
                 arrays = NamedArrays(file)
-                names = arrays.samples(settings, account if file == files[0] else Account())
+                own = Account()
+                names = arrays.samples(settings, own)
+                account.lines += own.lines if file == files[0] else []
+                account.warnings += own.warnings
                 self._parts += [_Part(file, arrays, name) for name in names]
             else:
                 self._parts.append(_Part(file))
+                if has_more_arrays(file):
+                    account.warnings.append(f"left out what follows the first array in {file}; save them as one array")
         account.taken(some(f"{p.name} in {p.path.name}" if p.name else p.path.name for p in self._parts))
 
     def __len__(self) -> int:
@@ -70,12 +84,31 @@ class ArraySet(Source):
         return any(len(part.shape()) > 2 or (part.name and len(part.shape()) == 1) for part in self._parts)
 
     def version(self) -> list[object]:
-        return [(*file_version(part.path), part.name) for part in self._parts]
+        return [(part.name, *map(file_version, part.files())) for part in self._parts]
 
     def files(self) -> list[Path]:
-        return [part.path for part in self._parts]
+        return [file for part in self._parts for file in part.files()]
+
+    def _images(self, part: _Part, array: Sliceable) -> ImageArray:
+        return ImageArray(part.path, array, images_layout(array, part.path), self._settings.range != "auto")
+
+    @cached_property
+    def _only_array(self) -> ImageArray | None:
+        """The types of several parts can differ, and each type has its own range."""
+        array = self._parts[0].open() if len(self._parts) == 1 else None
+        return None if array is None or _is_encoded(array) else self._images(self._parts[0], array)
+
+    def blocks(self) -> Iterator[np.ndarray] | None:
+        return None if self._only_array is None else self._explained(self._only_array.blocks())
+
+    def _explained(self, parts: Iterator[T]) -> Iterator[T]:
+        with reading_arrays(self._parts[0].path):
+            yield from parts
 
     def items(self) -> Iterator[Item]:
+        if self._only_array is not None:
+            yield from self._explained(self._only_array.items())
+            return
         for part in self._parts:
             array = part.open()
             with reading_arrays(part.path):
@@ -84,26 +117,15 @@ class ArraySet(Source):
                     for index, content in enumerate(contents):
                         yield Item(f"{part.path.name} row {index}", partial(io.BytesIO, content), len(content))
                 else:
-                    as_nhwc = images_layout(array, part.path)
-                    for index, row in enumerate(row for rows in slices(array) for row in as_nhwc(rows)):
-                        yield Item(f"{part.path.name} row {index}", partial(np.asarray, row), row.nbytes)
+                    yield from self._images(part, array).items()
 
     def extent(self) -> Extent | None:
-        if len(self._parts) > 1:  # Their types can differ, and each type has its own range.
+        if self._only_array is None:
             return None
-        path, array = self._parts[0].path, self._parts[0].open()
-        if _is_encoded(array):
-            return None
-        images_layout(array, path)
-        whole = None
-        with reading_arrays(path):
-            for extent in map(Extent.of, slices(array)):
-                if not extent.is_finite:
-                    raise UserError(f"{path} holds values that are not finite")
-                whole = extent if whole is None else whole.including(extent)
-                if whole.kind == "uint8" and whole.high > 1 and self._settings.range == "auto":
-                    break
-        return whole
+        with reading_arrays(self._parts[0].path):
+            if (extent := self._only_array.extent()) is None:
+                raise UserError(f"{self._parts[0].path} holds values that are not finite")
+        return extent
 
     def points(self) -> Iterator[np.ndarray]:
         for part in self._parts:
@@ -121,11 +143,8 @@ class ArraySet(Source):
         return shape[1:] if len(shape) == 2 else super().sample_shape()
 
     def labels(self) -> Labels | None:
-        found = [labels for part in self._parts if (labels := part.labels(self._settings.label_key))]
-        if not found:
-            return None
-        values, present = np.concatenate([x.values for x in found]), np.concatenate([x.present for x in found])
-        return Labels(values, present, some(dict.fromkeys(labels.origin for labels in found), 2))
+        found = [labels for part in self._parts if (labels := part.labels(self._settings))]
+        return joined(found) if found else None
 
     def captions(self) -> list[list[str]] | None:
         captions: list[list[str]] = []

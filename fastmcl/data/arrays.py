@@ -40,12 +40,13 @@ def release_pages(array: Sliceable) -> None:
 
 
 def slices(array: Sliceable, rows: int = 0) -> Iterator[np.ndarray]:
-    """Copies of all the rows, by default a few megabytes at a time."""
+    """All the rows in C order, by default a few megabytes at a time."""
     rows = rows or max(1, SLICE_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize))
     if chunk := getattr(array, "chunks", None):  # HDF5 unpacks a whole chunk to give any row of it.
         rows = math.ceil(rows / chunk[0]) * chunk[0]
     for start in range(0, array.shape[0], rows):
-        yield np.array(array[start : start + rows], order="C")
+        part = array[start : start + rows]
+        yield np.array(part, order="C") if isinstance(part, np.memmap) else np.ascontiguousarray(part)
         release_pages(array)
 
 
@@ -90,11 +91,15 @@ def picture_layout(shape: tuple[int, ...]) -> Layout:
 
 
 def point_slices(array: Sliceable, path: Path) -> Iterator[np.ndarray]:
-    """The rows as float32, checked."""
+    """The rows, checked."""
     _check_numbers(array, path)
     if len(array.shape) != 2 or array.dtype.kind != "f":
         raise UserError(f"the MLP takes float points of shape [N, D]; {path} holds {array.dtype} {list(array.shape)}")
     for rows in slices(array):
-        if not float(np.abs(rows).max()) <= float(np.finfo(np.float32).max):
+        if not fits_float32(rows):
             raise UserError(f"{path} holds values that are not finite in float32")
-        yield rows.astype(np.float32, copy=False)
+        yield rows
+
+
+def fits_float32(values: np.ndarray) -> bool:
+    return float(np.abs(values).max()) <= float(np.finfo(np.float32).max)

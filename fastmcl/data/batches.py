@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastmcl.data.arrays import release_pages
+from fastmcl.data.mirror import Mirrored
 
 INDEX_TABLE_STEPS = 512
 PREFETCH = 4
@@ -82,7 +83,9 @@ class ArrayBatches:
 
     def __init__(self, arrays: list[np.ndarray], order: Order, device: torch.device) -> None:
         self._arrays, self._order, self._device = arrays, order, device
-        self.nbytes = sum(array.nbytes for array in arrays) + 8 * INDEX_TABLE_STEPS * order.rank_batch
+        self._stored = [array.images if isinstance(array, Mirrored) else array for array in arrays]
+        """The device holds no mirror images: it flips them as they are drawn."""
+        self.nbytes = sum(array.nbytes for array in self._stored) + 8 * INDEX_TABLE_STEPS * order.rank_batch
         self._batch = [tensor.to(device) for tensor in self._gather(0)]
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[list[Tensor]]] = {}
@@ -93,7 +96,7 @@ class ArrayBatches:
         wait(self._ahead.values())  # The reader shares the order's cache.
         self._ahead = {}
         self._table = torch.zeros((INDEX_TABLE_STEPS, self._order.rank_batch), dtype=torch.int64, device=self._device)
-        self._resident, self._first_step = [_upload(array, self._device) for array in self._arrays], -1
+        self._resident, self._first_step = [_upload(array, self._device) for array in self._stored], -1
 
     def stage(self, step: int) -> None:
         if self._resident:
@@ -110,8 +113,13 @@ class ArrayBatches:
             indices = self._order.indices(first_step, INDEX_TABLE_STEPS)
             self._table.copy_(_host_tensor(indices, self._device), non_blocking=True)
             self._first_step = first_step
+        rows = self._table[step - first_step]
         for whole, batch in zip(self._resident, self._batch, strict=True):
-            torch.index_select(whole, 0, self._table[step - first_step], out=batch)
+            if len(whole) == self._order.count:
+                torch.index_select(whole, 0, rows, out=batch)
+            else:
+                images = whole.index_select(0, rows % len(whole))
+                torch.where((rows >= len(whole)).view(-1, 1, 1, 1), images.flip(2), images, out=batch)
 
     def _gather(self, step: int) -> list[Tensor]:
         indices = self._order.indices(step, 1)[0]

@@ -4,9 +4,11 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fastmcl.errors import UserError
 from fastmcl.files import explaining, locked, write_atomically
 
 
@@ -22,20 +24,36 @@ def cache_key(parts: Iterable[object]) -> str:
     return digest.hexdigest()[:32]
 
 
+def change_mark(status: os.stat_result) -> int:
+    """`cp -p` keeps the time of modification, and on Windows ctime is the time of creation. So both count."""
+    return hash((status.st_ctime_ns, status.st_mtime_ns))
+
+
 def file_version(path: Path) -> tuple[str, int, int]:
     """Changes whenever the file does."""
     with explaining("read", path):
         status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_ctime_ns
+    return str(path.resolve()), status.st_size, change_mark(status)
 
 
-def made_once(path: Path, make: Callable[[], Any]) -> Any:
+def made_once(path: Path, make: Callable[[], Any], still_holds: Callable[[Any], bool] = lambda record: True) -> Any:
     """The JSON record that `make` returned when it wrote `path`. If `path` ends in .json, it is the record itself."""
     record = path.with_suffix(".json")
-    if not (path.exists() and record.exists()):
-        # The first rank or job to arrive does the work. The others wait here, where nothing times out.
-        with locked(path.with_suffix(".lock")):
-            if not (path.exists() and record.exists()):
-                write_atomically(record, json.dumps(make()).encode())
-    with explaining("read", record):
-        return json.loads(record.read_bytes())
+
+    def read() -> Any:
+        with explaining("read", record):
+            return json.loads(record.read_bytes())
+
+    def is_made() -> bool:
+        return path.exists() and record.exists()
+
+    with suppress(UserError):  # Another job may have just removed the record.
+        if is_made() and still_holds(kept := read()):
+            return kept
+    # The first rank or job to arrive does the work. The others wait here, where nothing times out.
+    with locked(path.with_suffix(".lock")):
+        if not (is_made() and still_holds(read())):
+            with explaining("write", record):
+                record.unlink(missing_ok=True)  # Or a crash could leave it beside another array.
+            write_atomically(record, json.dumps(make()).encode())
+        return read()

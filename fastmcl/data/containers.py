@@ -6,12 +6,14 @@ import posixpath
 import re
 import threading
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
+from fastmcl.data.cache import change_mark
 from fastmcl.errors import UserError
 from fastmcl.files import explaining
 
@@ -36,6 +38,9 @@ class Container(ABC):
     entries: list[Entry]
     own_folders: list[str]
     """The runs and caches that were passed over."""
+    unread: list[str]
+    """What may have been data, each as "name: cause"."""
+    is_random_access = True
 
     @abstractmethod
     def open(self, name: str) -> BinaryIO:
@@ -46,7 +51,8 @@ class Container(ABC):
         try:
             with self.open(name) as file:
                 return file.read(HEAD_BYTES)
-        except OSError:
+        except OSError as error:
+            self.unread.append(f"{name}: {error.strerror or error}")
             return b""
 
     def openers(self, names: Iterable[str]) -> Iterator[Callable[[], BinaryIO]]:
@@ -75,35 +81,57 @@ def _is_own(folder: Path, names: set[str]) -> bool:
     return in_cache or names >= _RUN_MARKS
 
 
-class Folder(Container):
-    def __init__(self, path: Path, cache: Path | None = None) -> None:
-        """A file counts as a folder that holds only it."""
-        self.own_folders = []
-        self._cache_folders = () if cache is None else (cache.resolve(), cache.resolve() / "downloads")
-        if path.is_dir():
-            self.path, self.entries = path, sorted(self._walk(path, "", {path.resolve()}))
-        else:
-            self.path, self.entries = path.parent, [Entry(path.name, path.stat().st_size, path.stat().st_ctime_ns)]
+def _version(status: os.stat_result, target: object) -> int:
+    """A link can be turned to another file of the same size and age."""
+    return change_mark(status) ^ zlib.crc32(os.fsencode(str(target)))
 
-    def _walk(self, folder: Path, prefix: str, seen: set[Path]) -> Iterator[Entry]:
+
+class Folder(Container):
+    def __init__(self, path: Path, cache: Path | None = None, links_last: bool = True) -> None:
+        """A file counts as a folder that holds only it. With `links_last`, a link never renames a real sub-folder."""
+        self.own_folders, self.unread = [], []
+        self.aliases: list[str] = []
+        """Links to folders that are taken under another name."""
+        self._cache_folders = () if cache is None else (cache.resolve(), cache.resolve() / "downloads")
+        self._links_last = links_last
+        self._links: list[tuple[Path, str]] = []
+        self._seen: set[Path] = set()
+        if not path.is_dir():
+            self.path = path.parent
+            self.entries = [Entry(path.name, path.stat().st_size, _version(path.stat(), path.resolve()))]
+            return
+        self.path, self.entries = path, list(self._walk(path, ""))
+        while self._links:
+            # Of several links to one folder, the one that bears the folder's own name comes first.
+            links, self._links = sorted(self._links, key=lambda link: link[0].resolve().name != link[0].name), []
+            self.entries += (entry for link in links for entry in self._walk(*link))
+        self.entries.sort()
+
+    def _walk(self, folder: Path, prefix: str) -> Iterator[Entry]:
+        if (target := folder.resolve()) in self._seen:  # Links are followed, but never in a circle.
+            self.aliases.append(prefix.removesuffix("/"))
+            return
+        self._seen.add(target)
         with explaining("list", folder), os.scandir(folder) as listing:
             items = {item.name: item for item in listing}
         if not prefix and items.keys() >= _RUN_MARKS:
             raise UserError(f"{folder} is a run's folder, not a set")
-        if prefix and (_is_own(folder, set(items)) or folder.resolve() in self._cache_folders):
+        if prefix and (_is_own(folder, set(items)) or target in self._cache_folders):
             self.own_folders.append(prefix.removesuffix("/"))
             return
         for item in (items[name] for name in sorted(items) if not _is_hidden(name)):
             try:
                 is_folder, is_file, status = item.is_dir(), item.is_file(), item.stat()
-            except OSError:  # A broken link is listed, so that it is reported if it names a picture.
+            except OSError:  # A broken link is listed, so that it is reported.
                 yield Entry(prefix + item.name, 0, 0)
                 continue
             if is_file:
-                yield Entry(prefix + item.name, status.st_size, status.st_ctime_ns)
-            elif is_folder and (target := Path(item.path).resolve()) not in seen:
-                seen.add(target)  # Links are followed, but never in a circle.
-                yield from self._walk(Path(item.path), f"{prefix}{item.name}/", seen)
+                place = os.path.realpath(item) if item.is_symlink() else target
+                yield Entry(prefix + item.name, status.st_size, _version(status, place))
+            elif is_folder and item.is_symlink() and self._links_last:
+                self._links.append((Path(item.path), f"{prefix}{item.name}/"))
+            elif is_folder:
+                yield from self._walk(Path(item.path), f"{prefix}{item.name}/")
 
     def open(self, name: str) -> BinaryIO:
         return (self.path / name).open("rb")
@@ -120,7 +148,13 @@ class Zip(Container):
                 self._archive = zipfile.ZipFile(path)
         except zipfile.BadZipFile as error:
             raise UserError(f"{path} is not a whole zip file: {error}") from error
-        self._lock = threading.Lock()
+        self._lock, self.unread = threading.Lock(), []
+        with explaining("read", path), path.open("rb") as file:
+            start = min((member.header_offset for member in self._archive.infolist()), default=0)
+            if start and file.read(4) == b"PK\3\4":
+                self.unread.append(
+                    f"the first {start:,} bytes of {path.name}: of joined zips only the last can be read"
+                )
         members = {member.filename.replace("\\", "/"): member for member in self._archive.infolist()}
         names, self.own_folders = visible_members(members)
         self._members = {name: members[name] for name in names if not name.endswith("/")}

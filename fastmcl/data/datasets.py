@@ -3,6 +3,8 @@
 From then on it is a .npy file like any other, so resuming, scoring and the commands need only its path.
 """
 
+import io
+import itertools
 import random
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -14,18 +16,22 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from fastmcl.config.data import DataSettings
 from fastmcl.data.account import Account, some
 from fastmcl.data.array_files import read_array
-from fastmcl.data.cache import cache_key
-from fastmcl.data.decode import Progress, decode_into
-from fastmcl.data.digests import array_digest
+from fastmcl.data.arrays import fits_float32, slices
+from fastmcl.data.cache import cache_folder, cache_key
+from fastmcl.data.dataset_classes import has_class_names, named_labels
+from fastmcl.data.decode import Decoding, Outcome, Progress, decode_into
+from fastmcl.data.digests import array_digest, remember_digest
 from fastmcl.data.frame import Frame
 from fastmcl.data.keys import LABEL_KEYS, choose_key
-from fastmcl.data.labels import labels_from_list
-from fastmcl.data.load import write_points
+from fastmcl.data.labels import Labels, labels_from_array, labels_from_list
+from fastmcl.data.one_array import ImageArray
+from fastmcl.data.pictures import as_shown
+from fastmcl.data.point_files import write_points
 from fastmcl.data.real_set import stored_sets
 from fastmcl.data.source import Item, Source
 from fastmcl.errors import UserError
@@ -33,6 +39,7 @@ from fastmcl.files import explaining
 
 CHANNEL_COUNTS = (1, 3, 4)
 SAMPLE_KEYS = ("image", "img", "images", "pixel_values", "point", "points", "x")
+POINTS_AT_ONCE = 1024
 
 
 @contextmanager
@@ -73,16 +80,31 @@ def _is_samples_and_labels(data: Any) -> bool:
         return False
 
 
-def _as_hwc(value: Any, name: str) -> np.ndarray:
+def _whole_arrays(data: Any) -> list[Any] | None:
+    """The samples, and the labels if there are any, of data that holds them as arrays or tensors."""
+    if type(data) is Subset and (whole := _whole_arrays(data.dataset)) and all(map(torch.is_tensor, whole)):
+        return [part[torch.as_tensor(data.indices)] for part in whole]
+    if getattr(type(data), "__getitem__", None) is TensorDataset.__getitem__:
+        parts = list(data.tensors)
+    else:
+        parts = list(data) if _is_samples_and_labels(data) else [data]
+    is_array = isinstance(parts[0], np.ndarray | torch.Tensor) and parts[0].ndim > 1
+    return parts if is_array and len(parts) <= 2 and getattr(parts[0], "dtype", None) != np.dtype(object) else None
+
+
+def _has_channels_first(shape: tuple[int, ...], is_tensor: bool) -> bool:
     """Where both ends could be the channels, a tensor's are first and anything else's last."""
+    return len(shape) == 3 and shape[0] in CHANNEL_COUNTS and (is_tensor or shape[2] not in CHANNEL_COUNTS)
+
+
+def _as_hwc(value: Any, name: str) -> np.ndarray:
     array = _as_array(value)
     if array.dtype.kind in "buif" and array.size and array.ndim in (2, 3):
         if array.ndim == 2:
             return array[..., None]
-        first, last = array.shape[0] in CHANNEL_COUNTS, array.shape[2] in CHANNEL_COUNTS
-        if first and (isinstance(value, torch.Tensor) or not last):
+        if _has_channels_first(array.shape, isinstance(value, torch.Tensor)):
             return array.transpose(1, 2, 0)
-        if last:
+        if array.shape[2] in CHANNEL_COUNTS:
             return array
     found = f"has shape {list(array.shape)}" if array.dtype.kind in "buif" else f"is a {type(value).__name__}"
     raise UserError(
@@ -109,10 +131,11 @@ def _normalised_means(dataset: Any) -> list[float]:
 class DatasetSource(Source):
     def __init__(self, dataset: Any, settings: DataSettings) -> None:
         super().__init__(Path(f"the {type(dataset).__name__}"), Account())
+        self._whole = _whole_arrays(dataset)
         if _is_samples_and_labels(dataset):
             if len(dataset[0]) != len(dataset[1]):
                 raise UserError(f"there are {len(dataset[1]):,} labels for {len(dataset[0]):,} samples")
-            dataset = list(zip(*dataset, strict=True))
+            dataset = dataset[0] if self._whole else list(zip(*dataset, strict=True))
         if isinstance(dataset, Mapping):
             raise UserError(f"the data has the parts {some(map(str, dataset))}; give one of them")
         is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -129,7 +152,8 @@ class DatasetSource(Source):
                 "Leave Normalize out of its transform: fastmcl scales the pixels to [-1, 1] itself"
             )
         self._dataset, self._settings = dataset, settings
-        self.seen_labels: list[Any] = []
+        self._seen_labels: list[Any] = []
+        self._label_key: str | None = None
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -143,8 +167,8 @@ class DatasetSource(Source):
             key = choose_key(keys, SAMPLE_KEYS, settings.key, "data.key", self.path)
             if key is None:
                 raise UserError(f"the items of {self.path} have {some(keys)}; data.key names the one with the samples")
-            label_key = choose_key(keys, LABEL_KEYS, settings.label_key, "data.label_key", self.path)
-            return item[key], None if label_key is None else item[label_key]
+            self._label_key = choose_key(keys, LABEL_KEYS, settings.label_key, "data.label_key", self.path)
+            return item[key], None if self._label_key is None else item[self._label_key]
         if _has_parts(item):
             if len(item) > 2:
                 raise UserError(f"the items of {self.path} have {len(item)} parts; give a sample, or (sample, label)")
@@ -152,47 +176,103 @@ class DatasetSource(Source):
         return item, None
 
     def _samples(self) -> Iterator[tuple[str, Any]]:
-        self.seen_labels = []
+        self._seen_labels, holder = [], str(self.path)
         with _seeded():
             for index in range(len(self)):
                 sample, label = self._sample_and_label(self._dataset[index])
-                self.seen_labels.append(label.tolist() if hasattr(label, "tolist") else label)
-                yield f"item {index} of {self.path}", sample
+                self._seen_labels.append(label.tolist() if hasattr(label, "tolist") else label)
+                yield f"item {index} of {holder}", sample
 
     def items(self) -> Iterator[Item]:
         for name, sample in self._samples():
+            if isinstance(sample, Image.Image) and not self._settings.legacy:
+                sample = as_shown(sample)
             pixels = _as_hwc(sample, name).copy()  # A Dataset may reuse its buffer while this waits to be decoded.
             yield Item(name, partial(np.asarray, pixels), pixels.nbytes)
 
-    def points(self) -> Iterator[np.ndarray]:
+    def images(self) -> Source:
+        """The same images, in blocks if they are one array."""
+        if self._whole is None:
+            return self
+        samples = self._whole[0]
+        _as_hwc(samples[0], f"item 0 of {self.path}")  # Refuses what is no image.
+        is_nchw = _has_channels_first(samples.shape[1:], isinstance(samples, torch.Tensor))
+
+        def as_nhwc(rows: np.ndarray) -> np.ndarray:
+            return rows.transpose(0, 2, 3, 1) if is_nchw else rows.reshape(*rows.shape[:3], -1)
+
+        return ImageArray(self.path, _as_array(samples), as_nhwc, self._settings.range != "auto")
+
+    def _each_point(self) -> Iterator[np.ndarray]:
         shape = None
         for name, sample in self._samples():
             point = _as_array(sample)
             shape = shape or point.shape
-            if point.ndim != 1 or point.shape != shape or point.dtype.kind not in "iuf":
+            if point.ndim != 1 or not point.size or point.shape != shape or point.dtype.kind not in "iuf":
                 raise UserError(f"{name} is {point.dtype} {list(point.shape)}, but points are numbers of one shape [D]")
-            if not np.isfinite(point).all():
-                raise UserError(f"{name} is not finite")
-            yield point[None].astype(np.float32)
+            yield point.copy()
+
+    def points(self) -> Iterator[np.ndarray]:
+        each, done = self._each_point(), 0
+        parts = map(np.stack, iter(lambda: list(itertools.islice(each, POINTS_AT_ONCE)), []))
+        if self._whole is not None:
+            next(self._each_point())  # Refuses what is no point.
+        for rows in parts if self._whole is None else slices(_as_array(self._whole[0])):
+            if not fits_float32(rows):
+                row = done + [fits_float32(point) for point in rows].index(False)
+                raise UserError(f"item {row} of {self.path} is not finite")
+            done += len(rows)
+            yield rows
+
+    def labels(self) -> Labels | None:
+        """Known once the samples have been read."""
+        origin, given = str(self.path), self._seen_labels
+        if self._whole is not None:
+            if len(self._whole) == 1:
+                return None
+            stored = self._whole[1]
+            if isinstance(stored, torch.Tensor) or getattr(stored, "dtype", np.dtype(object)).kind in "biuf":
+                labels = labels_from_array(_as_array(stored), origin)
+                if len(labels.values) == len(self) and not has_class_names(self._dataset):
+                    return labels
+            given = [label.tolist() if hasattr(label, "tolist") else label for label in stored]
+        if all(label is None for label in given):
+            return None
+        if not self._settings.legacy:
+            given = named_labels(self._dataset, given, self._label_key)
+        return labels_from_list(given, origin)
 
 
 def _labels(source: DatasetSource, skipped: list[int], needed_by: str, account: Account) -> np.ndarray | None:
-    left_out = set(skipped)
-    given = [label for index, label in enumerate(source.seen_labels) if index not in left_out]
     try:
-        if all(label is None for label in given):
+        if (labels := source.labels()) is None:
             if not needed_by:
                 return None
             raise UserError(f'the items of {source.path} have none. Give (image, label) pairs, or dicts with "label"')
-        labels = labels_from_list(given, str(source.path))
-        if not labels.present.all():
-            raise UserError(f"{(~labels.present).sum():,} items of {source.path} have none")
+        if missing := (~np.delete(labels.present, skipped)).sum():
+            raise UserError(f"{missing:,} items of {source.path} have none")
     except UserError as fault:
         if needed_by:
             raise UserError(f"{needed_by} needs labels, but {fault}") from fault
         account.warnings.append(f"the labels are not used: {fault}")
         return None
-    return labels.values
+    return np.delete(labels.values, skipped)
+
+
+def _report(outcome: Outcome, account: Account) -> Account:
+    account.lines += outcome.lines
+    account.warnings += outcome.warnings
+    account.skip(outcome.reasons)
+    return account
+
+
+def decode_in_memory(images: Any, data: DataSettings, progress: Progress) -> tuple[np.ndarray, list[str]]:
+    """Images other than a run's own, as uint8 NHWC that is fitted as its data was; and the warnings."""
+    settings, file = data.for_other_files(), io.BytesIO()
+    frame = Frame.of(settings.size, settings.channels, settings)
+    outcome = Decoding(DatasetSource(images, settings).images(), frame, settings, progress).write(file)
+    file.seek(0)
+    return np.load(file), _report(outcome, Account()).warnings
 
 
 def store_dataset(
@@ -208,15 +288,13 @@ def store_dataset(
     with scratch:
         samples = Path(scratch.name, "points.npy" if points else "images.npy")
         if points:
-            write_points(source, samples)
+            write_points(source.points, samples, settings.legacy)
         else:
             frame = Frame.of(settings.size, settings.channels, settings)
-            outcome = decode_into(samples, source, frame, settings, progress)
-            account.lines += outcome.lines
-            account.warnings, skipped = outcome.warnings, outcome.skipped
-            account.skip(outcome.reasons)
-        labels = _labels(source, skipped, labels_for, account)
-        folder = stored / cache_key([array_digest(read_array(samples)), None if labels is None else labels.tolist()])
+            outcome = decode_into(samples, source.images(), frame, settings, progress)
+            account, skipped = _report(outcome, account), outcome.skipped
+        labels, digest = _labels(source, skipped, labels_for, account), array_digest(read_array(samples))
+        folder = stored / cache_key([digest, None if labels is None else array_digest(labels)])
         with explaining("write", folder):
             if not (folder / samples.name).exists():
                 folder.mkdir(exist_ok=True)
@@ -224,4 +302,5 @@ def store_dataset(
                     np.save(samples.with_name("labels.npy"), labels)
                     samples.with_name("labels.npy").replace(folder / "labels.npy")
                 samples.replace(folder / samples.name)  # Last, since it marks the folder as whole.
+    remember_digest(folder / samples.name, cache_folder(settings.cache), digest)
     return folder / samples.name, account

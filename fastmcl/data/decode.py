@@ -13,13 +13,14 @@ from typing import BinaryIO
 import numpy as np
 
 from fastmcl.config.data import DataSettings
-from fastmcl.data.account import MAX_NAMED, Account, tally
+from fastmcl.data.account import MAX_NAMED, Account, counted, some, tally
+from fastmcl.data.array_files import write_npy_header as write_npy_header
 from fastmcl.data.crop_loss import CropLoss
 from fastmcl.data.frame import Frame
 from fastmcl.data.picture_formats import UnreadablePicture
-from fastmcl.data.pictures import Decoded, decode_picture
-from fastmcl.data.ranges import BYTES, SENSOR_WHITES, Extent, Ranges
-from fastmcl.data.source import Item, Source
+from fastmcl.data.pictures import FIRST_FRAME, Decoded, decode_picture
+from fastmcl.data.ranges import BYTES, SENSOR_WHITES, Extent, Ranges, to_bytes
+from fastmcl.data.source import Item, Source, stop_at_passing_fault
 from fastmcl.devices import usable_cores
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, require_disk_space
@@ -44,11 +45,6 @@ class Outcome:
     """Of the decoded array."""
 
 
-def write_npy_header(file: BinaryIO, shape: tuple[int, ...], dtype: type = np.uint8) -> None:
-    """numpy pads the header, so that it can be written again in place with another first dimension."""
-    np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
-
-
 def check_skipped(skipped: int, count: int, limit: float, fault: str, examples: list[str]) -> None:
     """Refuse a set of which too much would be left out."""
     listed = "".join(f"\n  {example}" for example in examples[:MAX_NAMED])
@@ -69,6 +65,25 @@ def _chunks(items: Iterable[Item], length: int) -> Iterator[list[Item]]:
     yield chunk
 
 
+def _attempt(item: Item, frame: Frame, ranges: Ranges) -> Decoded | str:
+    try:
+        with item.opened() as picture:
+            return decode_picture(picture, frame, ranges)
+    except (OSError, UnreadablePicture) as error:
+        stop_at_passing_fault(error, item.name)
+        return f"{item.name}: {getattr(error, 'strerror', None) or error}"
+
+
+def are_still_unreadable(source: Source, skipped: list[int], frame: Frame) -> bool:
+    """A permission, a mount or a codec can change without a change to the file."""
+    if not skipped or not source.is_random_access():
+        return True
+    rows = set(skipped)
+    items = (item for row, item in enumerate(source.items()) if row in rows)
+    with warnings.catch_warnings(action="ignore"):
+        return all(isinstance(_attempt(item, frame, Ranges()), str) for item in items)
+
+
 def _decode_all(
     source: Source, wanted: np.ndarray, frame: Frame, ranges: Ranges, progress: Progress
 ) -> Iterator[Decoded | str]:
@@ -76,13 +91,6 @@ def _decode_all(
 
     workers, done, count = usable_cores(), 0, int(wanted.sum())
     pending: deque[Future[list[Decoded | str]]] = deque()
-
-    def attempt(item: Item) -> Decoded | str:
-        try:
-            with item.opened() as picture:
-                return decode_picture(picture, frame, ranges)
-        except (OSError, UnreadablePicture) as error:
-            return f"{item.name}: {getattr(error, 'strerror', None) or error}"
 
     def finished() -> list[Decoded | str]:
         nonlocal done
@@ -95,7 +103,7 @@ def _decode_all(
     with ThreadPoolExecutor(workers) as pool:
         items = itertools.compress(source.items(), wanted)
         for chunk in _chunks(items, max(1, min(CHUNK, count // (4 * workers)))):
-            pending.append(pool.submit(lambda chunk: [attempt(item) for item in chunk], chunk))
+            pending.append(pool.submit(lambda chunk: [_attempt(item, frame, ranges) for item in chunk], chunk))
             if len(pending) > 2 * workers:
                 yield from finished()
         while pending:
@@ -115,7 +123,7 @@ def _note_range(account: Account, extent: Extent, count: int, ranges: Ranges) ->
         account.add("range", reading)
 
 
-class _Decoding:
+class Decoding:
     """A first pass takes each type of value at its likeliest range. A second redoes those that had another."""
 
     def __init__(self, source: Source, frame: Frame, settings: DataSettings, progress: Progress) -> None:
@@ -125,6 +133,7 @@ class _Decoding:
         self.count = len(source)
         self._skipped: dict[int, str] = {}
         self._changes: Counter[str] = Counter()
+        self._animations: list[int] = []
         self._crop_loss = CropLoss(frame)
         self._extents: dict[str, Extent] = {}
         self._holders: dict[str, np.ndarray] = {}
@@ -144,6 +153,8 @@ class _Decoding:
                 continue
             file.write(result.pixels.tobytes())
             self._changes.update(result.changes)
+            if FIRST_FRAME in result.changes:
+                self._animations.append(index)
             self._crop_loss.add(result.aspect)
             if extent := result.extent:
                 if extent.kind not in self._extents:
@@ -155,6 +166,22 @@ class _Decoding:
             listed = "".join(f"\n  {reason}" for reason in reasons[:MAX_NAMED])
             raise UserError(f"none of the images could be read:{listed}")
         check_skipped(len(reasons), count, self._max_skipped, "cannot be read", reasons)
+
+    def _copy_blocks(self, file: BinaryIO, kept: np.ndarray, extent: Extent) -> bool:
+        """An array that has the frame's shape already needs no work on each image. Return whether it is one."""
+        blocks = None if self._frame.keeps_alpha else self._source.blocks()
+        if blocks is None or (first := next(blocks)).shape[1:] != self._frame.shape:
+            return False
+        done = 0
+        for block in itertools.chain([first], blocks):
+            rows = kept[done : done + len(block)]
+            pixels = to_bytes(block if rows.all() else block[rows], self._ranges.of(extent.kind))
+            file.write(np.ascontiguousarray(pixels).data)
+            done += len(block)
+            self._progress(done, self.count)
+        self._extents[extent.kind], self._holders[extent.kind] = extent, kept
+        self._crop_loss.add(self._frame.width / self._frame.height)
+        return True
 
     def _settle_ranges(self) -> np.ndarray:
         """Which images the first pass decoded with the wrong range."""
@@ -168,7 +195,11 @@ class _Decoding:
                 again |= holders
         return again
 
-    def write(self, file: BinaryIO, wanted: np.ndarray | None) -> Outcome:
+    def write(self, file: BinaryIO, wanted: np.ndarray | None = None) -> Outcome:
+        with warnings.catch_warnings(action="ignore"):  # Pillow's remarks on odd metadata name no file.
+            return self._write(file, wanted)
+
+    def _write(self, file: BinaryIO, wanted: np.ndarray | None) -> Outcome:
         if extent := self._source.extent():
             self._ranges.choose(extent, str(self._source.path))
         if self.count == 0:
@@ -177,7 +208,8 @@ class _Decoding:
         shape = self._frame.shape
         write_npy_header(file, (0, *shape))
         start = file.tell()
-        self._first_pass(file, kept)
+        if not (extent and self._copy_blocks(file, kept, extent)):
+            self._first_pass(file, kept)
         kept[list(self._skipped)] = False
         if (again := self._settle_ranges()).any():
             rows = kept.cumsum() - 1
@@ -196,6 +228,11 @@ class _Decoding:
             _note_range(account, extent, int(self._holders[kind].sum()), self._ranges)
         if self._changes:
             account.add("changed", tally(self._changes))
+        if self._animations:
+            names = self._source.names()
+            files = some(names[row] if names else f"row {row}" for row in self._animations)
+            count = counted(len(self._animations), "file")
+            account.warnings.append(f"left out all but the first frame of {count}: {files}")
         self._crop_loss.note(account)
         return account.lines, account.warnings
 
@@ -209,9 +246,8 @@ def decode_into(
     wanted: np.ndarray | None = None,
 ) -> Outcome:
     """Write the readable images as uint8 NHWC: all of them, or those that the mask `wanted` marks."""
-    decoding = _Decoding(source, frame, settings, progress)
+    decoding = Decoding(source, frame, settings, progress)
     needed = decoding.count * math.prod(frame.shape)
     require_disk_space(path, needed, "the decoded images", "lower data.size, or use another disk")
-    # Pillow's remarks on odd metadata name no file.
-    with atomic_file(path) as file, warnings.catch_warnings(action="ignore"):
+    with atomic_file(path) as file:
         return decoding.write(file, wanted)

@@ -19,8 +19,16 @@ def array_digest(array: np.ndarray) -> str:
     return digest.hexdigest()
 
 
+def _record(path: Path, cache: Path) -> Path:
+    return cache / "digests" / f"{cache_key(file_version(path))}.json"
+
+
+def remember_digest(path: Path, cache: Path, digest: str) -> None:
+    made_once(_record(path, cache), lambda: digest)
+
+
 def mapped_digest(array: np.ndarray, path: Path, cache: Path) -> str:
     """The same for the array in the file `path`, which if it is large is read once and not at every start."""
-    if array.nbytes < REHASHED_BYTES:
+    if array.nbytes < REHASHED_BYTES and not _record(path, cache).exists():
         return array_digest(array)
-    return str(made_once(cache / "digests" / f"{cache_key(file_version(path))}.json", lambda: array_digest(array)))
+    return str(made_once(_record(path, cache), lambda: array_digest(array)))

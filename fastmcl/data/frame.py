@@ -34,11 +34,6 @@ class Frame:
     def keeps_alpha(self) -> bool:
         return self.channels == 4
 
-    def cache_parts(self) -> list[object]:
-        """A cropped square has the key that it had before there was a choice."""
-        chosen = [] if (self.fit, self.resample) == ("crop", "lanczos") else [self.fit, self.resample]
-        return [self.height if self.height == self.width else (self.height, self.width), self.channels, *chosen]
-
 
 def _largest_inside(outer: tuple[int, int], proportions: tuple[int, int]) -> Box:
     """Centred, in whole pixels, so that a picture whose short side already fits is not blurred."""

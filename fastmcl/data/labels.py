@@ -37,6 +37,25 @@ class Labels:
         return f"{len(names):,} from {self.origin}: {listed}" + (f"; {missing:,} without a label" if missing else "")
 
 
+def with_names(labels: Labels, names: Sequence[str]) -> Labels | None:
+    """Numbered labels as the names in a list, where -1 is no label. None if the list does not fit them."""
+    numbers = labels.values
+    if numbers.dtype.kind not in "iu" or not -1 <= int(numbers.min()) <= int(numbers.max()) < len(names):
+        return None
+    return Labels(np.array(names)[numbers], labels.present & (numbers >= 0), labels.origin)
+
+
+def joined(parts: list[Labels]) -> Labels:
+    """A number in one part cannot be matched with a name in another."""
+    kinds = {part.values.dtype.kind == "U": part.origin for part in parts if part.present.any()}
+    if len(kinds) > 1:
+        raise UserError(f"the classes have names in {kinds[True]}, and only numbers in {kinds[False]}")
+    dtype = np.result_type(*(part.values for part in parts if part.present.any() or not kinds))
+    values = np.concatenate([x.values if x.present.any() else np.zeros(len(x.values), dtype) for x in parts])
+    present = np.concatenate([part.present for part in parts])
+    return Labels(values, present, some(dict.fromkeys(part.origin for part in parts), 2))
+
+
 def labels_from_array(stored: np.ndarray, origin: str) -> Labels:
     """Takes numbers, text and one-hot rows. NaN stands for no label."""
     if stored.dtype.kind not in "biufSU":
@@ -79,6 +98,8 @@ def labels_from_list(stored: Sequence[Any], origin: str) -> Labels:
 def labels_from_cells(cells: Sequence[Any], origin: str) -> Labels:
     """For text files, where 10 must sort after 9, but 007 is a name."""
     cells = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
-    if all(not cell or re.fullmatch(r"(0|-?[1-9]\d{0,14})(\.0+)?", str(cell)) for cell in cells):
-        cells = [int(float(cell)) if cell and isinstance(cell, str) else cell for cell in cells]
+    distinct = {str(cell) for cell in cells if cell}
+    if all(re.fullmatch(r"(0|-?[1-9]\d{0,14})(\.0+)?", cell) for cell in distinct):
+        numbers = {cell: int(float(cell)) for cell in distinct}
+        cells = [numbers[cell] if cell and isinstance(cell, str) else cell for cell in cells]
     return labels_from_list(cells, origin)

@@ -4,8 +4,9 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,25 +16,26 @@ from fastmcl.data.array_files import read_array
 from fastmcl.data.arrays import release_pages, slices
 from fastmcl.data.cache import cache_folder as cache_folder
 from fastmcl.data.cache import cache_key, made_once
-from fastmcl.data.decode import Outcome, Progress, check_skipped, decode_into, write_npy_header
+from fastmcl.data.decode import Outcome, Progress, are_still_unreadable, check_skipped, decode_into
 from fastmcl.data.digests import array_digest, mapped_digest
 from fastmcl.data.frame import Frame, has_stray_hidden_colour
 from fastmcl.data.labels import Labels
+from fastmcl.data.mirror import Mirrored
+from fastmcl.data.point_files import write_points
 from fastmcl.data.ranges import BYTES, Ranges
 from fastmcl.data.sentences import cached_embeddings
 from fastmcl.data.source import Source
 from fastmcl.data.sources import AUTOMATIC, find_source
 from fastmcl.errors import UserError
-from fastmcl.files import atomic_file
 
-DECODER_VERSION = 2
+DECODER_VERSION = 3
 """Raise it whenever the same files would decode to other pixels."""
 
 
 @dataclass
 class Samples:
     array: np.ndarray
-    """uint8 NHWC images or float32 `[N, D]` points, usually a memory map."""
+    """uint8 NHWC images or `[N, D]` points (float32 where it keeps their detail), usually a memory map."""
     read_classes: Callable[[], np.ndarray | None] = lambda: None
     """Each sample's class as the files name it, or None unless every sample has one."""
     notes: list[str] = field(default_factory=list)
@@ -51,6 +53,23 @@ class Samples:
     """Gives `array_digest(array)` without reading the array again."""
     other_domain: "Samples | None" = None
     """For translation: the set whose array is `conditions`."""
+    unmirrored: "Samples | None" = None
+    """With data.mirror: the first half alone."""
+
+    def with_mirror_images(self) -> "Samples":
+        """Twice as many samples. A mirror image has the class and the captions of its original."""
+        classes, spans = self.read_classes(), self.caption_spans
+        both = None if classes is None else np.tile(classes, 2)
+        return replace(
+            self,
+            array=cast(np.ndarray, Mirrored(self.array)),
+            read_classes=lambda: both,
+            names=self.names * 2,
+            caption_spans=None if spans is None else np.tile(spans, (2, 1)),
+            account=[*self.account, f"mirror  added the mirror images of all {len(self.array):,}"],
+            known_digest=lambda: hashlib.sha256(f"{self.digest()} mirrored".encode()).hexdigest(),
+            unmirrored=self,
+        )
 
     def read_labels(self) -> np.ndarray | None:
         """The classes as int64 from 0, in the order of their names."""
@@ -115,20 +134,6 @@ def _samples(source: Source, array: np.ndarray, kept: np.ndarray, labels: Labels
     return Samples(array, lambda: classes, account.warnings, names, account=account.lines)
 
 
-def write_points(source: Source, path: Path) -> str:
-    slices = source.points()
-    first = next(slices)
-    count, shape = 0, first.shape[1:]
-    with atomic_file(path) as file:
-        write_npy_header(file, (0, *shape), np.float32)
-        for rows in itertools.chain([first], slices):
-            file.write(rows.tobytes())
-            count += len(rows)
-        file.seek(0)
-        write_npy_header(file, (count, *shape), np.float32)
-    return array_digest(read_array(path))
-
-
 def load_points(
     path: Path, cache: Path | None = None, *, settings: DataSettings = AUTOMATIC, labels_for: str = ""
 ) -> Samples:
@@ -139,17 +144,17 @@ def load_points(
     if stored is not None and stored.dtype == np.float32:
         for _ in source.points():  # Refuses what is not finite points.
             pass
-        points, digest = stored, None
+        points, file = stored, Path(str(cast(np.memmap, stored).filename))
     else:
-        file = cache / "decoded" / f"{cache_key([DECODER_VERSION, 'points', *source.version()])}.npy"
-        digest = made_once(file, lambda: write_points(source, file))
+        file = cache / "decoded" / f"{cache_key([DECODER_VERSION, 'points', settings.legacy, *source.version()])}.npy"
+        made_once(file, lambda: write_points(source.points, file, settings.legacy))
         points = read_array(file)
     labels = _labels(source, lambda: len(points), labels_for)
     kept = _leave_out(source, labels.present, "label", settings) if labels_for and labels else None
     if kept is not None:
         return _samples(source, points[kept], kept, labels)
     samples = _samples(source, points, np.ones(len(points), bool), labels)
-    samples.known_digest = None if digest is None else lambda: digest
+    samples.known_digest = lambda: mapped_digest(points, file, cache)
     return samples
 
 
@@ -248,7 +253,7 @@ class ImageLoader:
 
     def _through_cache(self, source: Source, wanted: np.ndarray | None) -> tuple[np.ndarray, Outcome]:
         left_out = [] if wanted is None else np.flatnonzero(~wanted).tolist()
-        choices = (DECODER_VERSION, *self._frame.cache_parts(), self.settings.range, left_out)
+        choices = (DECODER_VERSION, self._frame, self.settings.range, self.settings.legacy, left_out)
         pixels = self.cache / "decoded" / f"{cache_key(itertools.chain(choices, source.version()))}.npy"
 
         def decode() -> dict[str, object]:
@@ -256,7 +261,10 @@ class ImageLoader:
             outcome.digest = array_digest(read_array(pixels))
             return asdict(outcome)
 
-        outcome = Outcome(**made_once(pixels, decode))
+        def still_holds(record: dict[str, Any]) -> bool:
+            return are_still_unreadable(source, record["skipped"], self._frame)
+
+        outcome = Outcome(**made_once(pixels, decode, still_holds))
         tried = outcome.count - len(left_out)
         check_skipped(len(outcome.skipped), tried, self.settings.max_skipped, "cannot be read", outcome.reasons)
         _report(source.account, outcome, f"; {pixels.with_suffix('.json')} lists them")

@@ -3,6 +3,7 @@
 import posixpath
 import zipfile
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from fastmcl.data.account import Account, some
 from fastmcl.data.array_files import reading_arrays
 from fastmcl.data.arrays import Sliceable
 from fastmcl.data.extras import import_extra
+from fastmcl.data.hdf5_links import files_behind, linked_nodes
 from fastmcl.data.keys import CAPTION_KEYS, LABEL_KEYS, named_key
 from fastmcl.data.picture_formats import npy_shape
 from fastmcl.data.source import NoSamples
@@ -21,6 +23,7 @@ from fastmcl.errors import UserError
 SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
 SAMPLE_NAMES = ("images", "points", "x", "data", "image", "imgs")
 LABEL_NAMES = (*LABEL_KEYS, "y", "classes", "targets")
+CLASS_LISTS = ("classes", "class_names", "classnames", "label_names", "target_names", "categories")
 
 
 def _role(name: str) -> str:
@@ -28,17 +31,22 @@ def _role(name: str) -> str:
     return without_split(posixpath.basename(name)).strip("*_-").lower()
 
 
+def is_usual_label(name: str) -> bool:
+    return _role(name) in (*LABEL_NAMES, "arr_1")
+
+
 class NamedArrays:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._hdf5 = None
+        self._broken_links: list[str] = []
         with reading_arrays(path):
             if path.suffix.lower() == ".npz":
                 self._list_npz()
             else:
                 self._hdf5 = import_extra("h5py", "hdf5", path).File(path, "r")
-                self._hdf5.visititems(self._list_dataset)
+                self._list_hdf5()
 
     def _list_npz(self) -> None:
         with zipfile.ZipFile(self.path) as archive:
@@ -47,9 +55,20 @@ class NamedArrays:
                     with archive.open(member) as file:
                         self.shapes[member.removesuffix(".npy")] = npy_shape(file)
 
-    def _list_dataset(self, name: str, node: object) -> None:
-        if (shape := getattr(node, "shape", None)) is not None:
-            self.shapes[name] = shape
+    def _list_hdf5(self) -> None:
+        for name, node in linked_nodes(self._hdf5):
+            if isinstance(node, str):
+                self._broken_links.append(f"{name} in {self.path} is a link into {node}, which is missing")
+            elif node.shape is not None:
+                self.shapes[name] = node.shape
+
+    def files(self, name: str) -> list[Path]:
+        """All the files that hold an array."""
+        with reading_arrays(self.path):
+            found = dict.fromkeys([self.path, *([] if self._hdf5 is None else files_behind(self._hdf5[name]))])
+        if missing := [message for message in found if isinstance(message, str)]:
+            raise UserError(some(missing, 3))
+        return list(map(Path, found))
 
     def open(self, name: str) -> Sliceable:
         """An HDF5 dataset stays on the disk, and an array of an .npz is read whole."""
@@ -61,6 +80,7 @@ class NamedArrays:
 
     def read(self, name: str) -> np.ndarray:
         """A small array, whole, with bytes as text."""
+        self.files(name)  # Refuses a virtual dataset that lacks a source.
         with reading_arrays(self.path):
             array = np.asarray(self.open(name)[()])
             if array.dtype.kind == "O" and all(isinstance(value, bytes) for value in array.flat):
@@ -69,6 +89,7 @@ class NamedArrays:
 
     def samples(self, settings: DataSettings, account: Account) -> list[str]:
         """One array, or one for each split."""
+        account.warnings += self._broken_links
         if settings.key:
             return [named_key(self.shapes, settings.key.lstrip("/"), "data.key", self.path)]
         if {"mu", "sigma"} <= self.shapes.keys() and not any(_role(name) in SAMPLE_NAMES for name in self.shapes):
@@ -80,7 +101,8 @@ class NamedArrays:
         tables = [name for name in tables if _role(name) not in (*LABEL_NAMES, *CAPTION_KEYS)]
         names = usual or [name for name in tables if len(self.shapes[name]) >= 3] or tables
         if not names:
-            raise NoSamples(f"{self.path} has no array of samples (it has [{some(self.shapes)}]); data.key names one")
+            advice = some(self._broken_links) or "data.key names one"
+            raise NoSamples(f"{self.path} has no array of samples (it has [{some(self.shapes)}]); {advice}")
         names = choose_split(names, settings.split, self.path, account, noun="arrays")
         if usual:
             first = min(SAMPLE_NAMES.index(_role(name)) for name in names)
@@ -110,6 +132,16 @@ class NamedArrays:
         if not key and samples == "arr_0" and len(self.shapes.get("arr_1", ())) == 1:
             return "arr_1"  # As np.savez(file, images, labels) names them.
         return self._beside(samples, LABEL_NAMES, key, "data.label_key")
+
+    def class_names(self, labels: str) -> list[str] | None:
+        """The list of names that the array `labels` numbers."""
+        lists = [name for name in self.shapes if _role(name) in CLASS_LISTS and len(self.shapes[name]) == 1]
+        for name in sorted(lists, key=lambda name: -len(posixpath.commonprefix([name, labels]))):
+            if name != labels:
+                with suppress(UserError):  # A pickled list is never read.
+                    if (names := self.read(name)).dtype.kind == "U":
+                        return names.tolist()
+        return None
 
     def captions(self, samples: str, key: str) -> str | None:
         return self._beside(samples, CAPTION_KEYS, key, "data.caption_key")

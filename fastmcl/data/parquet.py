@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, BinaryIO
 
 from fastmcl.config.data import DataSettings
 from fastmcl.data.account import Account, some
-from fastmcl.data.cache import file_version
+from fastmcl.data.cache import cache_key, file_version, made_once
 from fastmcl.data.captions import as_texts, tidy
 from fastmcl.data.extras import import_extra
 from fastmcl.data.keys import CAPTION_KEYS, LABEL_KEYS, choose_key, named_key
@@ -37,10 +38,27 @@ def _column(path: Path, name: str, rows: int) -> Iterator[Any]:
             yield from batch.column(0).to_pylist()
 
 
-def _picture_file(content: Any) -> BinaryIO:
-    if not isinstance(content, bytes):
+def _picture_file(content: bytes | Path | None) -> BinaryIO:
+    if content is None:
         raise UnreadablePicture("the row does not hold the picture's bytes")
-    return io.BytesIO(content)
+    return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+
+
+def _linked_file(shard: Path, name: str) -> Path:
+    """Hugging Face keeps its shards in data/, so a relative path may start above that."""
+    places = [folder / name.replace("\\", "/") for folder in (shard.parent, shard.absolute().parent.parent)]
+    return next((place for place in places if place.is_file()), places[0])
+
+
+def _may_have_links(shard: Path, column: str) -> bool:
+    """Whether some row may hold a picture's path in place of its bytes. The footer usually tells."""
+    with reading(shard), _open(shard) as file:
+        leaves = [file.schema.column(index).path for index in range(len(file.schema))]
+        if f"{column}.path" not in leaves or f"{column}.bytes" not in leaves:
+            return False
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        counts = [group.column(leaves.index(f"{column}.bytes")).statistics for group in groups]
+        return not all(count is not None and count.has_null_count and not count.null_count for count in counts)
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
@@ -50,9 +68,10 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 class ParquetShards(Source):
-    def __init__(self, path: Path, shards: list[Path], settings: DataSettings, account: Account) -> None:
+    def __init__(self, path: Path, shards: list[Path], settings: DataSettings, account: Account, cache: Path) -> None:
         super().__init__(path, account)
         self._shards, self._settings = shards, settings
+        self._cache = cache
         self._schema = _open(shards[0]).schema_arrow
         self._pictures = self._picture_column()
         account.taken(f"the column {self._pictures} of {some((shard.name for shard in shards), 2)}")
@@ -78,18 +97,34 @@ class ParquetShards(Source):
     def __len__(self) -> int:
         return sum(_open(shard).metadata.num_rows for shard in self._shards)
 
+    def _contents(self, shard: Path) -> Iterator[bytes | str | None]:
+        """Each row's picture file, or else its path."""
+        for cell in _column(shard, self._pictures, PICTURE_ROWS):
+            content = cell.get("bytes") if isinstance(cell, dict) else cell
+            is_link = content is None and isinstance(cell, dict) and not self._settings.legacy
+            yield content if isinstance(content, bytes) else (is_link and cell.get("path")) or None
+
+    def _links(self, shard: Path) -> list[Path]:
+        if self._settings.legacy or not _may_have_links(shard, self._pictures):
+            return []
+        record = self._cache / "listings" / f"{cache_key([*file_version(shard), self._pictures])}.json"
+        names = made_once(record, lambda: [name for name in self._contents(shard) if isinstance(name, str)])
+        return [_linked_file(shard, name) for name in names]
+
     def version(self) -> list[object]:
-        return [self._pictures, *map(file_version, self._shards)]
+        return [self._pictures, *(file_version(file) if os.access(file, os.R_OK) else None for file in self.files())]
 
     def files(self) -> list[Path]:
-        return self._shards
+        return [file for shard in self._shards for file in (shard, *self._links(shard))]
 
     def items(self) -> Iterator[Item]:
         for shard in self._shards:
-            for index, cell in enumerate(_column(shard, self._pictures, PICTURE_ROWS)):
-                content = cell.get("bytes") if isinstance(cell, dict) else cell
-                size = len(content) if isinstance(content, bytes) else 0
-                yield Item(f"{shard.name} row {index}", partial(_picture_file, content), size)
+            for index, content in enumerate(self._contents(shard)):
+                name = f"{shard.name} row {index}"
+                if isinstance(content, str):
+                    yield Item(f"{name} ({content})", partial(_picture_file, _linked_file(shard, content)))
+                else:
+                    yield Item(name, partial(_picture_file, content), len(content or b""))
 
     def _cells(self, column: str) -> list[Any]:
         return [cell for shard in self._shards for cell in _column(shard, column, TEXT_ROWS)]
@@ -102,10 +137,18 @@ class ParquetShards(Source):
         column = choose_key(columns, usual, self._settings.label_key, "data.label_key", first)
         if column is None:
             return None
-        cells = self._cells(column)
-        if column in classes:
-            names = dict(enumerate(classes[column]))
-            cells = [names.get(cell) for cell in cells]  # A row without a label has -1.
+        cells, named = [], {}
+        for shard in self._shards:  # Each numbers the classes by its own list.
+            with reading(shard):
+                names = (classes if self._settings.legacy else _class_names(_open(shard).schema_arrow)).get(column)
+            own, by_number = list(_column(shard, column, TEXT_ROWS)), dict(enumerate(names or []))
+            if names is not None:
+                own = [by_number.get(cell) for cell in own]  # A row without a label has -1.
+            if (label := next((cell for cell in own if cell is not None), None)) is not None:
+                named[isinstance(label, str)] = shard.name
+            cells += own
+        if len(named) > 1:
+            raise UserError(f"the classes have names in {named[True]}, and only numbers in {named[False]}")
         return labels_from_list(cells, f"the column {column}")
 
     def captions(self) -> list[list[str]] | None:

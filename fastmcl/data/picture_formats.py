@@ -15,7 +15,7 @@ from fastmcl.data.arrays import MAX_PIXELS, picture_layout
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF", "JPEG2000")
 _PAST_LIMIT = f"past the limit of {MAX_PIXELS // 10**6} megapixels"
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _OTHER_BYTE = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B"}
 _OTHER_BYTE["RGB;16N"] = "RGB;16B" if sys.byteorder == "little" else "RGB;16L"
 
@@ -123,4 +123,4 @@ def levels_only(file: BinaryIO) -> np.ndarray | None:
         file.seek(0)
         if start == np.lib.format.MAGIC_PREFIX:
             return _read_npy(file)
-        return _read_tiff(file) if start.startswith(_TIFF_SIGNATURES) and not _pillow_reads_tiff(file) else None
+        return _read_tiff(file) if start.startswith(TIFF_SIGNATURES) and not _pillow_reads_tiff(file) else None

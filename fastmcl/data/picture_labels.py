@@ -2,8 +2,10 @@
 
 import posixpath
 import re
+from collections.abc import Iterable
 from typing import Any
 
+from fastmcl.data.account import Account, counted, some
 from fastmcl.data.annotations import (
     Sidecars,
     Wanted,
@@ -14,6 +16,7 @@ from fastmcl.data.annotations import (
     read_json,
     read_text,
 )
+from fastmcl.data.attributes import attribute_labels
 from fastmcl.data.containers import Container
 from fastmcl.data.file_kinds import TAR_SUFFIXES
 from fastmcl.data.keys import LABEL_KEYS
@@ -22,7 +25,13 @@ from fastmcl.data.splits import find_splits
 from fastmcl.errors import UserError
 
 
-def _stylegan_labels(container: Container, files: list[str], pictures: list[str]) -> Labels | None:
+def _note_absent(container: Container, listed: Iterable[str], table: str, account: Account) -> None:
+    present = {comparable(entry.name) for entry in container.entries}
+    if absent := [name for name in listed if name not in present]:
+        account.warnings.append(f"{container.path} lacks {counted(len(absent), 'file')} of {table}: {some(absent)}")
+
+
+def _stylegan_labels(container: Container, files: list[str], pictures: list[str], account: Account) -> Labels | None:
     by_name = {}
     for file in files:
         content = read_json(container, file)
@@ -36,10 +45,12 @@ def _stylegan_labels(container: Container, files: list[str], pictures: list[str]
             ) from error
     if not by_name:
         return None
-    return labels_from_list([by_name.get(comparable(name)) for name in pictures], files[0])
+    labels = labels_from_list([by_name.get(comparable(name)) for name in pictures], files[0])
+    _note_absent(container, by_name, files[0], account)
+    return labels
 
 
-def _table_labels(container: Container, pictures: list[str], wanted: Wanted) -> Labels | None:
+def _table_labels(container: Container, pictures: list[str], wanted: Wanted, account: Account) -> Labels | None:
     by_name: dict[str, Any] = {}
     origin = ""
     for table in metadata_files(container):
@@ -47,6 +58,8 @@ def _table_labels(container: Container, pictures: list[str], wanted: Wanted) -> 
             origin = origin or table
             if label not in (None, "") and by_name.setdefault(picture, label) != label:
                 raise UserError(f"line {number} of {container.path / table} gives {picture} a second label, {label}")
+    if by_name:
+        _note_absent(container, by_name, origin, account)
     return labels_from_cells([by_name.get(comparable(name)) for name in pictures], origin) if origin else None
 
 
@@ -80,16 +93,16 @@ def _folder_labels(pictures: list[str]) -> Labels | None:
     return None
 
 
-def picture_labels(container: Container, pictures: list[str], key: str) -> Labels | None:
+def picture_labels(container: Container, pictures: list[str], key: str, account: Account) -> Labels | None:
     if key == "folders":
         return _folder_labels(pictures)
     stylegan = [entry.name for entry in container.entries if posixpath.basename(entry.name) == "dataset.json"]
     if stylegan and not key:  # Its folders only hold a thousand pictures each.
-        return _stylegan_labels(container, stylegan, pictures)
+        return _stylegan_labels(container, stylegan, pictures, account)
     wanted = Wanted(LABEL_KEYS, key, "data.label_key")
-    stated = _table_labels(container, pictures, wanted) or _sidecar_labels(container, pictures, wanted)
+    stated = _table_labels(container, pictures, wanted, account) or _sidecar_labels(container, pictures, wanted)
     if key and stated is None:
-        raise UserError(f"data.label_key is {key!r}, but no metadata table or .json file in {container.path} has it")
+        return attribute_labels(container, pictures, key)
     by_folder = None if key else _folder_labels(pictures)
     if stated is None or by_folder is None:
         return stated or by_folder

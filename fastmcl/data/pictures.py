@@ -9,7 +9,9 @@ from PIL import Image, ImageCms, ImageFile, ImageOps
 from fastmcl.data.frame import Frame, framed
 from fastmcl.data.picture_formats import UnreadablePicture, is_deep_colour, levels_only, low_bytes, opened
 from fastmcl.data.ranges import SIXTEEN_BITS, Extent, Ranges, to_bytes
+from fastmcl.data.tiff_pages import TiffPage
 
+FIRST_FRAME = "cut to the first frame"
 _SRGB = ImageCms.createProfile("sRGB")
 
 
@@ -95,6 +97,14 @@ def _as_shown(image: Image.Image, profile: bytes | None, changes: list[str]) -> 
     return _to_srgb(rgba.convert("RGB"), profile), None if alpha.getextrema()[0] == 255 else alpha
 
 
+def as_shown(image: Image.Image) -> Image.Image:
+    """A copy of an open image, with its EXIF rotation and its colour profile applied as a file's are."""
+    shown, alpha = _as_shown(image.copy(), image.info.get("icc_profile"), [])
+    if alpha is not None:
+        shown.putalpha(alpha)
+    return shown
+
+
 def _decoded(
     image: Image.Image, alpha: Image.Image | None, frame: Frame, changes: list[str], extent: Extent | None
 ) -> Decoded:
@@ -132,7 +142,9 @@ def decode_picture(picture: BinaryIO | np.ndarray, frame: Frame, ranges: Ranges)
     if (levels := levels_only(picture)) is not None:
         return _decode_levels(levels, frame, ranges)
     with opened(picture) as stored:
-        changes = ["cut to the first frame"] if getattr(stored, "is_animated", False) else []
+        # A camera's JPEG (MPO) holds previews, depth or gain maps of the one photo.
+        is_one = isinstance(picture, TiffPage) or stored.format == "MPO" or not getattr(stored, "is_animated", False)
+        changes = [] if is_one else [FIRST_FRAME]
         image: Image.Image = stored
         extent = None
         if stored.mode.startswith(("I", "F")) or (stored.mode == "L" and "transparency" in stored.info):

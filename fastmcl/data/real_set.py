@@ -43,12 +43,15 @@ class FileReader:
         self._progress = progress
 
     def _path(self) -> Path:
-        return Path(self._data.path) if self._data.path else downloaded(self._data.dataset, self._cache)
+        return located(self._data.path, self._data) if self._data.path else downloaded(self._data.dataset, self._cache)
 
     def _settings(self, path: Path) -> DataSettings:
         """A set from Python was read by the user's settings as it was stored, and they must not apply twice."""
         data = self._data
         return DataSettings(fit=data.fit, resample=data.resample) if came_from_python(path, data) else data
+
+    def _mirrored(self, samples: Samples) -> Samples:
+        return samples.with_mirror_images() if self._data.mirror else samples
 
     def _opened(self, path: Path) -> tuple[ImageLoader, Source]:
         settings = self._settings(path)
@@ -56,6 +59,8 @@ class FileReader:
         return loader, find_source(path, settings=settings, cache=self._cache)
 
     def points(self, labels_for: str) -> Samples:
+        if self._data.mirror:
+            raise UserError("data.mirror flips images, and this run takes points")
         if is_ring(self._data):
             return Samples(ring_points())
         path = self._path()
@@ -64,19 +69,19 @@ class FileReader:
     def images(self, labels_for: str) -> Samples:
         loader, source = self._opened(self._path())
         if not self._data.stack_channels:
-            return loader.images(source, labels_for)
+            return self._mirrored(loader.images(source, labels_for))
         grey = dataclasses.replace(loader, channels=1).images(source, "data.stack_channels")
-        return stacked(grey, required_labels(grey, "data.stack_channels"), self._cache)
+        return self._mirrored(stacked(grey, required_labels(grey, "data.stack_channels"), self._cache))
 
     def captioned_images(self) -> Samples:
         if came_from_python(path := self._path(), self._data):
             raise UserError("captions are read from files, not from a Dataset or an array; give the data as a path")
         loader, source = self._opened(path)
-        return loader.captioned(source, self._encoder)
+        return self._mirrored(loader.captioned(source, self._encoder))
 
     def target_images(self) -> Samples:
-        loader, source = self._opened(Path(self._data.target))
-        return loader.images(source)
+        loader, source = self._opened(located(self._data.target, self._data))
+        return self._mirrored(loader.images(source))
 
 
 def stored_sets(data: DataSettings) -> Path:
@@ -85,7 +90,15 @@ def stored_sets(data: DataSettings) -> Path:
 
 
 def came_from_python(path: Path, data: DataSettings) -> bool:
-    return path.is_relative_to(stored_sets(data))
+    """By its name alone, since the cache may have moved."""
+    return re.fullmatch(r"datasets/[0-9a-f]{32}/(images|points)\.npy", "/".join(path.parts[-3:])) is not None
+
+
+def located(path: str, data: DataSettings) -> Path:
+    """A set from Python is named by its content, so a copy in the present cache is the same set."""
+    named = Path(path)
+    in_cache = stored_sets(data).joinpath(*named.parts[-2:])
+    return in_cache if came_from_python(named, data) and in_cache.exists() else named
 
 
 def is_ring(data: DataSettings) -> bool:
@@ -94,7 +107,7 @@ def is_ring(data: DataSettings) -> bool:
 
 def check_paths(data: DataSettings) -> None:
     for path in (data.path, data.target):
-        if path and not Path(path).exists():
+        if path and not located(path, data).exists():
             advice = "; it came from Python, so give `data=` again" if came_from_python(Path(path), data) else ""
             raise UserError(f"the data path {path} does not exist{advice}")
 

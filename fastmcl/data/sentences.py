@@ -1,11 +1,10 @@
 """Captions to embeddings, with a frozen sentence encoder."""
 
-import hashlib
-import json
 from pathlib import Path
 
 import numpy as np
 
+from fastmcl.data.cache import cache_key, file_version
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, locked
 
@@ -31,7 +30,8 @@ def embed(texts: list[str], encoder: str) -> np.ndarray:
 def cached_embeddings(texts: list[str], encoder: str, cache: Path) -> np.ndarray:
     """Each distinct text is embedded once, for all ranks and later runs."""
     rows = {text: row for row, text in enumerate(dict.fromkeys(texts))}
-    path = cache / "captions" / f"{hashlib.sha256(json.dumps([encoder, *rows]).encode()).hexdigest()[:32]}.npy"
+    weights = [file_version(file) for file in sorted(Path(encoder).rglob("*")) if file.is_file()] if encoder else []
+    path = cache / "captions" / f"{cache_key([encoder, weights, *rows])}.npy"
     with locked(path.with_suffix(".lock")):
         if not path.exists():
             with atomic_file(path) as file:

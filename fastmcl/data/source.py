@@ -1,5 +1,6 @@
 """What every form of data gives the loader. A new form implements `__len__`, `items` and `version`."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,9 +16,23 @@ from fastmcl.data.pictures import picture_shape
 from fastmcl.data.ranges import Extent
 from fastmcl.errors import UserError
 
+_PASSING_FAULTS = (
+    "EAGAIN", "EBUSY", "ECONNABORTED", "ECONNRESET", "EHOSTDOWN", "EHOSTUNREACH", "EIO", "EMFILE", "ENETDOWN",
+    "ENETUNREACH", "ENFILE", "ENOMEM", "ENOTCONN", "EREMOTEIO", "ESTALE", "ETIMEDOUT", "EWOULDBLOCK",
+)  # fmt: skip
+
 
 class NoSamples(UserError):
     """The files are whole, but hold something else, such as labels or statistics."""
+
+
+def stop_at_passing_fault(error: BaseException, name: str) -> None:
+    """A run that skipped a sound file could not be resumed once the file could be read again."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and errno.errorcode.get(cause.errno or 0) in _PASSING_FAULTS:
+            raise UserError(f"cannot read {name}: {cause.strerror}. Try again; if it lasts, remove the file") from error
+        cause = cause.__cause__
 
 
 class Item(NamedTuple):
@@ -61,6 +76,14 @@ class Source(ABC):
         """Each sample's file, where it has one."""
         return None
 
+    def is_random_access(self) -> bool:
+        """Whether `items` reads nothing until an item is loaded."""
+        return False
+
+    def blocks(self) -> Iterator[np.ndarray] | None:
+        """The images as NHWC, many at a time, if they are one array."""
+        return None
+
     def extent(self) -> Extent | None:
         """Of all the values, where that is quicker to find than decoding them."""
         return None
@@ -74,7 +97,7 @@ class Source(ABC):
         return None
 
     def points(self) -> Iterator[np.ndarray]:
-        """float32 `[N, D]`, a slice at a time."""
+        """`[N, D]` in the type that they are stored in, a slice at a time."""
         raise UserError(
             f'the MLP takes points, from an array or a CSV file, but {self.path} holds images; use model.kind = "dcgan"'
         )

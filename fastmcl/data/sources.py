@@ -14,12 +14,13 @@ from fastmcl.data.array_files import labels_file
 from fastmcl.data.array_sets import ArraySet
 from fastmcl.data.cache import cache_folder
 from fastmcl.data.containers import Container, Entry, Folder, Zip
-from fastmcl.data.csv_points import CsvPoints
+from fastmcl.data.csv_sets import CsvSet
 from fastmcl.data.file_kinds import PROBED_FILES, REFUSED_KINDS, Kinds, kind_of, sort_files, suffix_of
 from fastmcl.data.keys import named_key
 from fastmcl.data.parquet import ParquetShards
 from fastmcl.data.picture_files import PictureFiles
 from fastmcl.data.published import published_set
+from fastmcl.data.shards import are_shards, note_missing_shards
 from fastmcl.data.source import NoSamples, Source
 from fastmcl.data.splits import choose_split, find_splits, without_split
 from fastmcl.data.tars import Tars
@@ -53,11 +54,12 @@ class _Finder:
 
     def find(self, path: Path) -> Source:
         if path.is_dir():
-            folder = Folder(path, self.cache)
+            folder = Folder(path, self.cache, links_last=not self.settings.legacy)
             names = [entry.name for entry in folder.entries]
             may_be_published = self.settings.format in ("auto", "arrays") and not self.points
             if may_be_published and (files := published_set(names, self.settings.split, path, self.account)):
                 self._note_rest(folder, sort_files(folder, self.points), set(files))
+                note_missing_shards(files, path, self.account, total=5 if "data_batch" in files[0] else 0)
                 return ArraySet(path, [path / name for name in files], self.settings, self.account)
             return self._in_container(folder)
         folder = Folder(path)
@@ -66,7 +68,7 @@ class _Finder:
             return ArraySet(path, [path], self.settings, self.account)
         if kind == "pictures":
             self.account.taken(path.name)
-            return PictureFiles(folder, folder.entries, self.settings, self.account)
+            return PictureFiles(folder, folder.entries, self.settings, self.account, self.cache)
         if kind in ("text", "other"):
             raise UserError(
                 f"{path} is not a folder or a picture, nor a zip, tar, parquet, HDF5, .npy, .npz, CSV, idx, "
@@ -77,15 +79,16 @@ class _Finder:
     def _of_files(self, kind: str, path: Path, files: list[Path]) -> Source:
         if kind in REFUSED_KINDS:
             raise _refusal(kind, files[0])
+        holder = files[0] if len(files) == 1 else path
         if kind == "tar":
-            return self._in_container(Tars(files[0] if len(files) == 1 else path, files, self.cache))
+            return self._in_container(Tars(holder, files, self.cache, may_be_joined=not self.settings.legacy))
         if kind == "parquet":
-            return ParquetShards(path, files, self.settings, self.account)
+            return ParquetShards(path, files, self.settings, self.account, self.cache)
         if kind == "arrays":
-            return ArraySet(files[0] if len(files) == 1 else path, files, self.settings, self.account)
+            return ArraySet(holder, files, self.settings, self.account)
         if kind == "zip":
             return self._in_container(Zip(files[0]))
-        return CsvPoints(files[0], self.settings, self.account)
+        return CsvSet(holder, files, self.settings, self.account, self.cache, self.points)
 
     def _in_container(self, container: Container) -> Source:
         kinds = sort_files(container, self.points)
@@ -100,6 +103,7 @@ class _Finder:
             names = [name for name in names if container.path / name not in labels]
         self._note_rest(container, kinds, {entry.name for entry in kinds[kind]})
         names = self._one_set(container.path, kind, names)
+        note_missing_shards(names, container.path, self.account)
         return self._of_files(kind, container.path, [container.path / name for name in names])
 
     def _check_unpacked(self, container: Container, kind: str, entries: list[Entry]) -> None:
@@ -112,8 +116,8 @@ class _Finder:
         if find_splits(set(names)) or kind in ("parquet", "csv"):  # Otherwise the splits may be inside the files.
             names = choose_split(names, self.settings.split, folder, self.account)
             self.settings = self.settings.model_copy(update={"split": "all"})
-        can_join = kind in ("arrays", "parquet", "tar")
-        if kind == "tar" or (can_join and self.settings.format == kind):
+        can_join = kind in ("arrays", "csv", "parquet", "tar")
+        if kind == "tar" or (can_join and (self.settings.format == kind or are_shards(names))):
             return names
         places = [posixpath.dirname(name) for name in names] if kind == "parquet" else names
         if len(set(map(without_split, places) if can_join else places)) > 1:
@@ -127,7 +131,8 @@ class _Finder:
         taken = set(self._one_field(container, names) if isinstance(container, Tars) else names)
         suffixes = Counter(suffix_of(name) or "without a suffix" for name in names if name in taken)
         self.account.taken(f"{tally(suffixes)} in {container.path}")
-        return PictureFiles(container, [e for e in entries if e.name in taken], self.settings, self.account)
+        entries = [entry for entry in entries if entry.name in taken]
+        return PictureFiles(container, entries, self.settings, self.account, self.cache)
 
     def _one_field(self, tars: Tars, names: list[str]) -> list[str]:
         """A WebDataset sample can have several pictures, such as 1.jpg and 1.mask.png."""
@@ -206,6 +211,9 @@ class _Finder:
         others = (name for kind, names in rest.items() if kind not in SET_KINDS for name in names)
         if suffixes := Counter(suffix_of(name) or "without a suffix" for name in others):
             self.account.add("beside", f"files that are not samples: {tally(suffixes)}")
+        self.account.skip(list(dict.fromkeys(container.unread)))
+        if isinstance(container, Folder) and container.aliases:
+            self.account.add("ignored", f"links to folders that are taken already: {some(container.aliases)}")
         if container.own_folders:
             self.account.add("ignored", f"fastmcl's own runs and caches: {some(container.own_folders)}")
 

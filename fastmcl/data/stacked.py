@@ -4,10 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fastmcl.data.array_files import read_array
+from fastmcl.data.array_files import read_array, write_npy_header
 from fastmcl.data.arrays import release_pages
 from fastmcl.data.cache import cache_key, made_once
-from fastmcl.data.decode import write_npy_header
 from fastmcl.data.digests import array_digest
 from fastmcl.data.load import Samples
 from fastmcl.files import atomic_file, require_disk_space

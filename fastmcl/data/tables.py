@@ -16,6 +16,7 @@ from fastmcl.errors import UserError
 from fastmcl.files import explaining
 
 DELIMITERS = "\t;,"
+MAX_TITLE_LINES = 5
 
 
 @contextmanager
@@ -34,15 +35,56 @@ def as_text(file: BinaryIO) -> TextIO:
     return io.TextIOWrapper(file, encoding="utf-8-sig")
 
 
-def csv_rows(text: TextIO) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty. Comments and Excel's sep= line may come first."""
-    skipped, first = 0, text.readline()
-    while first and (not first.strip(f" \n{DELIMITERS}") or first.lower().startswith(("# ", "sep="))):
-        skipped, first = skipped + 1, text.readline()
+def _is_comment(line: str) -> bool:
+    return line.startswith("# ") or line.strip() == "#"
+
+
+def _delimiter(line: str) -> str:
     # A comma comes last, because beside another delimiter it is a decimal mark or part of a name.
-    delimiter = next((mark for mark in DELIMITERS if mark in re.sub('".*?"', "", first)), ",")
-    reader = csv.reader(itertools.chain([first], text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    return ((skipped + reader.line_num, row) for row in reader if any(map(str.strip, row)))
+    usual = next((mark for mark in DELIMITERS if mark in re.sub('".*?"', "", line)), None)
+    return usual or (" " if re.fullmatch(r" *[-+.\deE]+( +[-+.\deE]+)+\s*", line) else ",")
+
+
+def _fields(line: str) -> list[str]:
+    return [cell for cell in next(csv.reader([line], delimiter=_delimiter(line)), []) if cell.strip()]
+
+
+def _title_lines(lines: list[str]) -> int:
+    """Spreadsheets put a title, in one cell a line, above a header of several names."""
+    for index, line in enumerate(lines):
+        if not _is_comment(line) and len(fields := _fields(line)) > 1:
+            return index if all(re.search(r"[^-+.,\deE\s]", field) for field in fields) else 0
+    return 0
+
+
+def csv_table(text: TextIO) -> tuple[str, Iterator[tuple[int, list[str]]]]:
+    """The last comment above the table, where np.savetxt puts its header; and the rows that are not empty."""
+    skipped, comment, first = 0, "", text.readline()
+    while first and (not first.strip(f" \n{DELIMITERS}") or _is_comment(first) or first.lower().startswith("sep=")):
+        comment = first[1:].strip() if _is_comment(first) and first[1:].strip() else comment
+        skipped, first = skipped + 1, text.readline()
+    start = [first, *itertools.islice(text, MAX_TITLE_LINES)]
+    title = _title_lines(start)
+    lines = itertools.chain(start[title:], text)
+    reader = csv.reader(lines, delimiter=_delimiter(start[title]), skipinitialspace=True, strict=True)
+    return comment, ((skipped + title + reader.line_num, row) for row in reader if any(map(str.strip, row)))
+
+
+def commented_names(comment: str, count: int) -> list[str] | None:
+    """The comment as the names of `count` columns, if it is that many."""
+    splits = (next(csv.reader([comment], delimiter=mark, skipinitialspace=True), []) for mark in f"{DELIMITERS} ")
+    return next(([name.strip() for name in names] for names in splits if len(names) == count), None)
+
+
+def csv_rows(text: TextIO) -> Iterator[tuple[int, list[str]]]:
+    """The rows of a table that names pictures, the header first."""
+    comment, rows = csv_table(text)
+    for number, row in itertools.islice(rows, 1):
+        names = commented_names(comment, len(row))
+        if names and any(re.search(r"\.[A-Za-z]{3,4}$", cell) for cell in row):  # A file's name starts no header.
+            yield number - 1, names
+        yield number, row
+    yield from rows
 
 
 def column_name(name: str) -> str:

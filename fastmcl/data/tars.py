@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, BinaryIO, NamedTuple, cast
+from typing import IO, BinaryIO, NamedTuple, Self, cast
 
 from fastmcl.data.cache import cache_key, file_version, made_once
 from fastmcl.data.containers import HEAD_BYTES, MAX_MEMBER_BYTES, Container, Entry, visible_members
@@ -37,47 +37,63 @@ def _reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is not a whole tar file: {str(error).splitlines()[0].rstrip(':')}") from error
 
 
-def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+class _StrictHeader(tarfile.TarInfo):
+    """tarfile passes over a damaged header, or takes it for the end."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
+                raise
+            raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}") from error
+
+
+def _open(path: Path, is_joined: bool) -> tarfile.TarFile:
+    """`cat a.tar b.tar` leaves the zeros that end the first one in the middle."""
+    return tarfile.open(path, ignore_zeros=is_joined, tarinfo=_StrictHeader)
+
+
+def _members(archive: tarfile.TarFile) -> Iterator[tuple[int, tarfile.TarInfo]]:
+    """Each with the number of the tar that it was in before they were joined."""
+    part, end = 1, None
     while (member := archive.next()) is not None:
         vars(archive)["members"].clear()  # tarfile would keep every header.
-        yield member
+        part += end is not None and member.offset > end
+        end = archive.offset
+        yield part, member
+    if archive.ignore_zeros and archive.offset == end:  # No zeros followed the last member.
+        raise tarfile.ReadError(f"it breaks off at byte {end:,}")
 
 
 def _content(archive: tarfile.TarFile, member: tarfile.TarInfo, size: int = -1) -> bytes:
     return cast(IO[bytes], archive.extractfile(member)).read(size)
 
 
-def _check_end(archive: tarfile.TarFile) -> None:
-    """tarfile takes a damaged header, or a cut between two members, for the end."""
-    stream = cast(IO[bytes], archive.fileobj)
-    stream.seek(archive.offset)
-    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-        raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
-    while stream.read(2**20):  # A compressed file's checksum is checked at its end.
-        pass
-
-
-def _list(path: Path, copies: Path) -> list[tuple[str, int, int, int, int]]:
+def _list(path: Path, copies: Path, is_joined: bool) -> list[tuple[str, int, int, int, int]]:
     """Each file's name, size and place. Labels and captions go to `copies`, so that later runs skip the tar."""
     rows = []
     with atomic_file(copies) as out:
-        for member, copy in _copied_members(path):
+        for part, member, copy in _copied_members(path, is_joined):
             name = posixpath.normpath(member.name.replace("\\", "/")).lstrip("/")
-            rows.append((name, member.size, member.offset, out.tell(), len(copy)))
+            rows.append((part, name, member.size, member.offset, out.tell(), len(copy)))
             out.write(copy)
-    return rows
+    visible = set(visible_members({row[1] for row in rows})[0])
+    # Joined tars that use the same names are kept apart, as shards in a folder are.
+    share_names = len({row[:2] for row in rows if row[1] in visible}) > len(visible)
+    return [(f"{row[0]}.tar/{row[1]}" if share_names else row[1], *row[2:]) for row in rows]
 
 
-def _copied_members(path: Path) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
-    with _reading(path), tarfile.open(path) as archive:
-        for member in _members(archive):
+def _copied_members(path: Path, is_joined: bool) -> Iterator[tuple[int, tarfile.TarInfo, bytes]]:
+    with _reading(path), _open(path, is_joined) as archive:
+        for part, member in _members(archive):
             kind = kind_by_name(member.name)
             if member.isfile() and kind != "pictures":
-                is_text = kind == "text" and member.size <= MAX_MEMBER_BYTES
-                yield member, _content(archive, member, -1 if is_text else HEAD_BYTES)
+                is_text = kind in ("text", "csv") and member.size <= MAX_MEMBER_BYTES
+                yield part, member, _content(archive, member, -1 if is_text else HEAD_BYTES)
             elif not member.isdir():
-                yield member, b""
-        _check_end(archive)
+                yield part, member, b""
 
 
 def _refuse(reason: str) -> BinaryIO:
@@ -93,22 +109,25 @@ def _opener(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Callable[[], B
 
 
 class Tars(Container):
-    def __init__(self, path: Path, shards: list[Path], cache: Path) -> None:
+    is_random_access = False
+
+    def __init__(self, path: Path, shards: list[Path], cache: Path, may_be_joined: bool = True) -> None:
         """`path` is the one tar, or the folder of several; then each member's name starts with its tar's."""
-        self.path, self.entries, self.own_folders = path, [], []
-        self._shards, self._copies = shards, []
+        self.path, self.entries, self.own_folders, self.unread = path, [], [], []
+        self._shards, self._copies, self._may_be_joined = shards, [], may_be_joined
         self._places: dict[str, _Place] = {}
         for number, shard in enumerate(shards):
             version = file_version(shard)
-            copies = cache / "listings" / f"{cache_key(version)}.bin"
+            copies = cache / "listings" / f"{cache_key([*version, may_be_joined])}.bin"
             self._copies.append(copies)
-            rows = {name: rest for name, *rest in made_once(copies, partial(_list, shard, copies))}
+            rows = {name: rest for name, *rest in made_once(copies, partial(_list, shard, copies, may_be_joined))}
             names, runs = visible_members(rows)
+            mark = int(cache_key(version), 16)
             prefix = "" if shard == path else f"{shard.relative_to(path).as_posix()}/"
             self.own_folders += [prefix + run for run in runs]
             for name in sorted(names, key=lambda name: rows[name][1]):  # A name added again replaces the first.
                 size, *place = rows[name]
-                self.entries.append(Entry(prefix + name, size, version[2]))
+                self.entries.append(Entry(prefix + name, size, mark))
                 self._places[self.entries[-1].name] = _Place(number, *place)
 
     def open(self, name: str) -> BinaryIO:
@@ -123,8 +142,8 @@ class Tars(Container):
 
     def openers(self, names: Iterable[str]) -> Iterator[Callable[[], BinaryIO]]:
         for number, places in itertools.groupby((self._places[name] for name in names), lambda place: place.shard):
-            with _reading(self._shards[number]), tarfile.open(self._shards[number]) as archive:
-                members = _members(archive)
+            with _reading(self._shards[number]), _open(self._shards[number], self._may_be_joined) as archive:
+                members = (member for _, member in _members(archive))
                 for place in places:
                     member = next((member for member in members if member.offset == place.offset), None)
                     if member is None:

@@ -1,6 +1,7 @@
 """A config's real samples, and what its networks must know of them."""
 
 from fastmcl.config import Config
+from fastmcl.config.local_paths import require_paths
 from fastmcl.data.account import counted
 from fastmcl.data.decode import Progress
 from fastmcl.data.load import Samples
@@ -11,6 +12,7 @@ from fastmcl.tasks.task import task_for
 
 
 def check_data_path(config: Config) -> None:
+    require_paths(config, "data.path", "data.target", "text.encoder")
     if not config.data.path and not config.data.dataset:
         raise UserError("this preset has no data of its own; give --data PATH")
     if task_for(config).condition == "image" and not config.data.target:

@@ -8,9 +8,12 @@ import pytest
 import torch
 from api.running import IMAGES, LABELS, resume, train
 from PIL import Image
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import fastmcl
+from fastmcl.config.data import DataSettings
+from fastmcl.data.datasets import decode_in_memory, store_dataset
+from fastmcl.data.load import load_images, load_like
 from fastmcl.tasks.samples import load_samples
 
 CHW = torch.tensor(IMAGES).permute(0, 3, 1, 2)
@@ -110,3 +113,53 @@ def test_a_run_is_scored_against_a_dataset_as_against_its_file():
 def test_what_is_not_a_set_is_explained(data, message):
     with pytest.raises(fastmcl.UserError, match=message):
         train({"model.conditional": True}, data)
+
+
+class Named(TensorDataset):
+    def __init__(self, classes):
+        super().__init__(CHW[:4], torch.tensor([0, 1, 1, 1]))
+        self.classes = classes
+
+
+def stored(data, **settings):
+    reading = {"size": 8, "channels": 1} | settings
+    path, _ = store_dataset(data, DataSettings(**reading), False, "", lambda done, total: None)
+    return load_images(path, 8, reading["channels"], Path("cache"), lambda done, total: None)
+
+
+def test_a_datasets_classes_are_its_names():
+    joined = Subset(ConcatDataset([Named(["dog", "cat"]), Named(["ant", "dog"])]), [0, 1, 4, 5])
+    assert stored(joined).read_classes().tolist() == ["dog", "cat", "ant", "dog"]
+    assert stored(joined, legacy=True).read_classes().tolist() == [0, 1, 0, 1]
+    assert stored(Named(["dog", "cat"])).read_classes().tolist() == ["dog", "cat", "cat", "cat"]
+    assert stored(Subset(Named(["dog", "cat"]), [3, 0])).read_classes().tolist() == ["cat", "dog"]
+    assert stored(Named(["0 - zero", "1 - one"])).class_names() == ("0", "1")
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize("orientation", [2, 6])
+def test_a_pil_image_is_turned_as_its_file_is(suffix, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    PICTURES[0].save(path := Path(f"a.{suffix}"), exif=exif)
+    settings = DataSettings(size=8, channels=1)
+    by_path = load_like(path, settings, lambda done, total: None).array
+    with Image.open(path) as image:
+        assert np.array_equal(stored([image]).array, by_path)
+        assert np.array_equal(decode_in_memory([image], settings, lambda done, total: None)[0], by_path)
+    assert np.abs(by_path[0].astype(int) - IMAGES[0]).max() > 50
+
+
+@pytest.mark.parametrize("size", [8, 6])
+def test_a_tensor_gives_what_its_items_give_and_only_a_bad_image_is_skipped(size):
+    images, settings = CHW / 300, DataSettings(size=size, channels=1)
+    for lost in (0, 1):
+        whole, items = (decode_in_memory(x, settings, lambda done, total: None) for x in (images, list(images)))
+        assert np.array_equal(whole[0], items[0]) and len(whole[0]) == 24 - lost and len(whole[1]) == lost
+        images[3, 0, 0, 0] = torch.nan
+
+
+def test_a_set_from_python_is_found_in_a_cache_that_moved():
+    run = train(ONE_STEP | {"data.cache": "here", "data.range": [0, 200]}, torch.full((8, 1, 8, 8), 80.0))
+    Path("here").rename("there")
+    assert fastmcl.train(resume=run.path, settings={"train.steps": 2, "data.cache": "there"}, display=False).step == 2

@@ -13,33 +13,11 @@ from fastmcl.data import sentences
 from fastmcl.data.sources import find_source
 from fastmcl.errors import UserError
 from helpers.commands import blobs
+from helpers.data_files import png, write_parquet, write_tar
 
 IMAGES, LABELS = blobs(6, 32, 3, classes=2)
 TEXTS = [f"größe {index}" for index in range(6)]
 TEXT_RUN = {"model.kind": "stackgan"}
-
-
-def png(image):
-    Image.fromarray(image).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def write_tar(path, members, mode="w"):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, mode) as archive:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-
-
-def write_parquet(path, names=None, **columns):
-    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    features = {"label": {"_type": "ClassLabel", "names": names}} if names else {}
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    parquet.write_table(
-        arrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}), path
-    )
 
 
 def write_hdf5(path, **arrays):
@@ -134,7 +112,7 @@ def test_cubs_captions_are_in_a_folder_of_their_own(load, write, hashed_words, i
 
 
 def test_parquet_names_its_classes_and_its_gaps(load):
-    images = [{"bytes": png(image), "path": "a.png"} for image in IMAGES[:4]] + [{"bytes": None, "path": "a.png"}]
+    images = [{"bytes": png(image), "path": "a.png"} for image in IMAGES[:4]] + [{"bytes": None, "path": None}]
     write_parquet("a.parquet", ["dog", "cat"], image=images, label=[0, -1, 1, 1, 0])
     samples = load("a.parquet", {"model.conditional": True}, size=32)
     assert np.array_equal(samples.array, IMAGES[[0, 2, 3]]) and samples.read_classes().tolist() == ["dog", "cat", "cat"]

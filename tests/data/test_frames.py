@@ -12,13 +12,12 @@ import torch
 from PIL import Image
 
 from fastmcl.config.data import DataSettings
-from fastmcl.data.cache import cache_folder, cache_key
+from fastmcl.data.cache import cache_folder
 from fastmcl.data.datasets import store_dataset
 from fastmcl.data.frame import Frame
 from fastmcl.data.load import load_images, load_like
 from fastmcl.data.pictures import decode_picture
 from fastmcl.data.ranges import Ranges
-from fastmcl.data.sources import find_source
 
 WIDE = np.random.default_rng(0).integers(1, 255, (16, 32, 3), np.uint8)
 CLEAR = (128, 128, 128, 0)
@@ -113,13 +112,12 @@ def test_a_clear_colour_of_twelve_bits_is_kept():
     assert pixels.tolist() == [[[*CLEAR], [255, 0, 0, 255]]]
 
 
-def test_each_choice_has_its_own_cache_entry_and_the_defaults_keep_theirs(load, write):
+def test_each_choice_has_its_own_cache_entry(load, write):
     write({"a.png": WIDE})
     choices = [{}, {"fit": "pad"}, {"fit": "stretch"}, {"resample": "nearest"}, {"channels": 4}, {"size": [20, 24]}]
     choices += [{"size": [24, 20]}, {"fit": "pad", "resample": "nearest"}]
     assert len({load("set", **{"size": 24} | choice).digest() for choice in choices}) == len(choices)
-    key = cache_key([2, 24, 3, "auto", [], *find_source(Path("set").resolve()).version()])
-    assert Path(load("set", size=[24, 24]).array.filename).stem == key
+    assert load("set", size=[24, 24]).array.filename == load("set", size=24).array.filename
 
 
 def test_every_form_of_data_is_fitted_alike(fastmcl, load, write):
