@@ -26,6 +26,8 @@ class EngineSettings(Section):
     """Real and fake images through DCGAN's or StyleGAN2's discriminator as one batch, each with its own statistics."""
     pad_channels: Switch = "auto"
     """Give DCGAN's outermost convolutions zero channels, so that tensor cores can take them."""
+    sub_pixel: Switch = "auto"
+    """Write the image's channels in DCGAN's outermost convolutions four pixels at a time, which a CPU does sooner."""
     batch_orthogonal: Switch = "auto"
     """Orthogonalise several weights' gradients in each matrix product."""
     triton_filter: Switch = "auto"

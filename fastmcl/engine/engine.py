@@ -193,6 +193,7 @@ class Engine:
         switches = {
             "triton_norm": tuning.triton_norm and first_order,
             "pad_channels": tuning.pad_channels,
+            "sub_pixel": tuning.sub_pixel and first_order,
             "triton_filter": tuning.triton_filter,
             "batch_styles": tuning.batch_styles,
         }

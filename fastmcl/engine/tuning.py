@@ -41,6 +41,7 @@ class Tuning:
     """Whether the Triton Adam may keep 16-bit copies of the layers' weights."""
     joint_batch: bool
     pad_channels: bool
+    sub_pixel: bool
     batch_orthogonal: bool
     triton_filter: bool
     batch_styles: bool
@@ -61,6 +62,7 @@ class Tuning:
             "Triton Adam": self.triton_adam,
             "joint batch": self.joint_batch,
             "padded channels": self.pad_channels,
+            "sub-pixel convolutions": self.sub_pixel,
             "batched orthogonalising": self.batch_orthogonal,
             "Triton filters": self.triton_filter,
             "batched styles": self.batch_styles,

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 
-class _Geometry(NamedTuple):
+class Geometry(NamedTuple):
     """The arguments of `aten.convolution` that follow the tensors."""
 
     stride: list[int]
@@ -22,7 +22,7 @@ class _Geometry(NamedTuple):
     output_padding: list[int]
     groups: int
 
-    def adjoint(self, x: Tensor, weight: Tensor) -> "_Geometry":
+    def adjoint(self, x: Tensor, weight: Tensor) -> "Geometry":
         """The geometry that takes the output's gradient to that of `x`."""
         if self.transposed:
             return self._replace(transposed=False, output_padding=[0, 0])
@@ -31,26 +31,33 @@ class _Geometry(NamedTuple):
         return self._replace(transposed=True, output_padding=unread)
 
 
+Method = Callable[[Tensor, Tensor, Geometry], Tensor]
+
+
+def directly(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    return torch.convolution(x, weight, None, *geometry)
+
+
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, geometry: Geometry, method: Method) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.geometry = geometry
-        return torch.convolution(x, weight, None, *geometry)
+        ctx.geometry, ctx.method = geometry, method
+        return method(x, weight, geometry)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), geometry = ctx.saved_tensors, ctx.geometry
         grad_x = grad_weight = None
         with torch.autocast(x.device.type, enabled=False):
             if ctx.needs_input_grad[0]:
                 # The slice drops what a dilated transposed convolution's output padding would add.
-                grad_x = torch.convolution(grad, weight, None, *geometry.adjoint(x, weight))
+                grad_x = ctx.method(grad, weight, geometry.adjoint(x, weight))
                 grad_x = grad_x if grad_x.shape == x.shape else grad_x[..., : x.shape[2], : x.shape[3]]
             if ctx.needs_input_grad[1]:
                 only_weight = [False, True, False]
                 grad_weight = torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, only_weight)[1]
-        return grad_x, grad_weight, None
+        return grad_x, grad_weight, None, None
 
 
 def _pair(value: int | Sequence[int]) -> list[int]:
@@ -58,11 +65,12 @@ def _pair(value: int | Sequence[int]) -> list[int]:
     return values * 2 if len(values) == 1 else values
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, method: Method = directly) -> Tensor:
+    """`method` computes the output, and from the adjoint geometry the input's gradient."""
     device = x.device.type
     if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         x, weight = x.to(torch.get_autocast_dtype(device)), weight.to(torch.get_autocast_dtype(device))
-    y = _Convolution.apply(x, weight, geometry)
+    y = _Convolution.apply(x, weight, geometry, method)
     return y if bias is None else y + bias.to(y.dtype)[:, None, None]
 
 
@@ -77,8 +85,8 @@ def _conv2d(
 ) -> Tensor:
     if isinstance(padding, str) or input.ndim != 4:
         return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    geometry = _Geometry(_pair(stride), _pair(padding), _pair(dilation), False, [0, 0], groups)
-    return _convolve(input, weight, bias, geometry)
+    geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), False, [0, 0], groups)
+    return convolve(input, weight, bias, geometry)
 
 
 def _conv_transpose2d(
@@ -93,8 +101,8 @@ def _conv_transpose2d(
 ) -> Tensor:
     if input.ndim != 4:
         return torch.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
-    geometry = _Geometry(_pair(stride), _pair(padding), _pair(dilation), True, _pair(output_padding), groups)
-    return _convolve(input, weight, bias, geometry)
+    geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), True, _pair(output_padding), groups)
+    return convolve(input, weight, bias, geometry)
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {torch.conv2d: _conv2d, torch.conv_transpose2d: _conv_transpose2d}

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv_transpose2d, pad
 
 from fastmcl.layers.batch_norm import norm_in_groups, triton_batch_norm
+from fastmcl.layers.sub_pixel import sub_pixel_convolution
 from fastmcl.layers.switched import Switched
 
 PADDED_CHANNELS = 4
@@ -40,6 +41,11 @@ def padded_convolution(x: Tensor, layer: Any) -> Tensor:
 class FusedSequential(nn.Sequential, Switched):
     """With `triton_norm`, training runs each BatchNorm and the ReLU or leaky ReLU after it as one op."""
 
+    def _outermost(self, x: Tensor, layer: nn.Module) -> Tensor:
+        if self.pad_channels:
+            return padded_convolution(x, layer)
+        return sub_pixel_convolution(x, layer) if self.sub_pixel else layer(x)
+
     def forward(self, x: Tensor, first_samples: int | None = None) -> Tensor:
         """With `first_samples`, that many samples and the rest each get their own BatchNorm statistics."""
         layers, activated = list(self), False
@@ -48,7 +54,7 @@ class FusedSequential(nn.Sequential, Switched):
             if activated:
                 activated = False
             elif not isinstance(layer, nn.BatchNorm2d):
-                x = padded_convolution(x, layer) if self.pad_channels and _touches_the_image(layer) else layer(x)
+                x = self._outermost(x, layer) if _touches_the_image(layer) else layer(x)
             elif self.triton_norm and layer.training and slope is not None:
                 x, activated = triton_batch_norm(x, layer, slope, first_samples), True
             else:

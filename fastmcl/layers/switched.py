@@ -8,5 +8,6 @@ class Switched(nn.Module):
 
     triton_norm = False
     pad_channels = False
+    sub_pixel = False
     triton_filter = False
     batch_styles = False

@@ -13,7 +13,8 @@ from fastmcl.tasks.task import task_for
 from fastmcl.triton_support import check_runnable, has_triton, is_triton_card, missing_toolchain
 
 ABLATED = (
-    "triton_norm", "triton_adam", "joint_batch", "pad_channels", "batch_orthogonal", "triton_filter", "batch_styles",
+    "triton_norm", "triton_adam", "joint_batch", "pad_channels", "sub_pixel",
+    "batch_orthogonal", "triton_filter", "batch_styles",
 )  # fmt: skip
 """The fast paths that have yet to show on a card that they pay."""
 
@@ -25,6 +26,10 @@ def _decided(switch: bool | str, auto: bool) -> bool:
 def decide_tuning(config: Config, device: torch.device) -> Tuning:
     engine, launches, on_gpu = config.engine, has_triton(device), device.type == "cuda"
     family = task_for(config).family
+
+    def has(fast_path: str) -> bool:
+        return f"engine.{fast_path}" in family.settings
+
     channels_last = engine.channels_last and family.tuned  # Many networks call `view`, which that layout breaks.
     precision: str = engine.precision
     if precision == "auto":  # Sixteen bits would round the points' coordinates.
@@ -33,9 +38,7 @@ def decide_tuning(config: Config, device: torch.device) -> Tuning:
         triton = uses_triton(config.loss.backend, device)
     triton_norm = _decided(engine.triton_norm, launches and channels_last)
     triton_adam = _decided(engine.triton_adam, launches and engine.fused_adam)
-    triton_filter = _decided(
-        engine.triton_filter, launches and channels_last and "engine.triton_filter" in family.settings
-    )
+    triton_filter = _decided(engine.triton_filter, launches and channels_last and has("triton_filter"))
     compiled = _decided(engine.compile, launches)
     for setting, needs_triton in {
         "loss.backend": triton,
@@ -70,9 +73,10 @@ def decide_tuning(config: Config, device: torch.device) -> Tuning:
         weight_copies=family.tuned,
         joint_batch=_decided(engine.joint_batch, triton_norm),  # PyTorch's BatchNorm would split and join it again.
         pad_channels=_decided(engine.pad_channels, tensor_cores and compiled),  # Compiled, padding is nearly free.
+        sub_pixel=_decided(engine.sub_pixel, not (on_gpu or compiled) and channels_last and has("sub_pixel")),
         batch_orthogonal=_decided(engine.batch_orthogonal, on_gpu and compiled and orthogonalises),
         triton_filter=triton_filter,
-        batch_styles=_decided(engine.batch_styles, on_gpu and compiled and "engine.batch_styles" in family.settings),
+        batch_styles=_decided(engine.batch_styles, on_gpu and compiled and has("batch_styles")),
         deterministic=engine.deterministic,
         notes=(f"the Triton kernels and torch.compile are off, so training is slower. {missing}",) if missing else (),
     )

@@ -12,10 +12,10 @@ from fastmcl.runs.folder import open_checkpoint
 from fastmcl.tasks.networks import build_networks
 from fastmcl.tasks.task import task_for
 from helpers.commands import TINY, TORCHRUN, finish, settings, small_settings, start
-from helpers.engines import EVERYTHING, assert_same_tensors
+from helpers.engines import EVERYTHING, NO_KERNELS, assert_same_tensors
 
 COMPUTE = Path(__file__).with_name("compute.py")
-FP32, ON_CPU = {"engine.precision": "fp32"}, {"engine.device": "cpu"}
+FP32, ON_CPU = {"engine.precision": "fp32"}, NO_KERNELS | {"engine.device": "cpu"}
 MOVING = {"schedule.steps": 4, "schedule.lcnn_final": 0.2, "train.ema": 0.9, "loss.beta_g": 1.0, "loss.beta_load": 0.5}
 """Every term, and schedules that differ at every step."""
 INTERRUPTED = {"train.sample_every": 1, "train.checkpoint_every": 1, "train.log_every": 1}

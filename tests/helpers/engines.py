@@ -7,17 +7,17 @@ import torch
 from fastmcl.config_files import load_config
 from fastmcl.data.load import Samples
 from fastmcl.devices import choose_device
+from fastmcl.models.registry import OPTIONAL_SETTINGS
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import build_engine, small_set_recipe
 from fastmcl.training.tuning import ABLATED, decide_tuning
 from helpers.commands import blobs, small_settings
 
 PLAIN = {"engine.precision": "fp32", "engine.compile": False, "engine.cuda_graph": False}
-STYLEGAN2_PATHS = {"engine.triton_filter": True, "engine.batch_styles": True}
-EVERY_KERNEL = {"loss.backend": "triton"} | {
-    key: True for switch in ABLATED if (key := f"engine.{switch}") not in STYLEGAN2_PATHS
-}
-NO_KERNELS = {"loss.backend": "torch", **{f"engine.{switch}": False for switch in ABLATED}}
+_SWITCHES = [f"engine.{switch}" for switch in ABLATED]
+EVERY_KERNEL = {"loss.backend": "triton"} | {key: True for key in _SWITCHES if key not in OPTIONAL_SETTINGS}
+"""Those that every family takes."""
+NO_KERNELS = {"loss.backend": "torch"} | dict.fromkeys(_SWITCHES, False)
 
 DEFAULT_TERMS = {"loss.beta_g": 1.0, "loss.beta_load": 0.5, "train.ema": 0.999}
 """What the papers' presets switch off, and the tests must still cover."""
