@@ -24,6 +24,7 @@ from triton.backends.compiler import GPUTarget
 from fastmcl.loss import fused
 from fastmcl_kernels import adam, launch_norm_backward, launch_norm_forward
 from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
+from fastmcl_kernels.low_pass import launch_low_pass
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -133,6 +134,13 @@ def launch_norm(shape: tuple[int, ...], first_samples: int, dtype: torch.dtype) 
     launch_norm_backward(x, y, vector, vector, statistics, first_samples, 0.2)
 
 
+def launch_filters(shape: tuple[int, int, int, int], dtype: torch.dtype) -> None:
+    """Blur, halve and double."""
+    x, side = empty(shape, dtype), shape[2]
+    for out, stride, padding in ((side + 1, 1, 2), (side // 2, 2, 1), (side * 2, 2, 1)):
+        launch_low_pass(x, empty((*shape[:2], out, out), dtype), 1.0, stride, padding, doubles=out == side * 2)
+
+
 def launch_optimizer(sizes: list[int], dtype: torch.dtype) -> None:
     """The first tensor has no gradient, and the second a 16-bit copy unless `dtype` is fp32."""
     flat, steps, scalar = empty((2**24,)), empty((2**24 // LAUNCH_SETTINGS["adam"]["block"],)), empty(())
@@ -151,6 +159,8 @@ LAUNCHES: dict[str, Callable[[torch.dtype], None]] = {
     "norm-narrow": partial(launch_norm, (128, 64, 32, 32), 128),
     "norm-smallest": partial(launch_norm, (2, 1, 1, 1), 2),
     "norm-largest": partial(launch_norm, (1024, 64, 256, 256), 1024),
+    "filters": partial(launch_filters, (32, 64, 256, 256)),
+    "filters-rgb": partial(launch_filters, (32, 3, 128, 128)),
     "adam": partial(launch_optimizer, [512, 2**21, 2**19, 256, 10, 1]),
 }
 

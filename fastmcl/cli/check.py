@@ -58,12 +58,13 @@ def check(
     overrides = parse_assignments(assignments or []) | ({} if device is None else {"engine.device": device})
     config = build_config(read_settings(source) | overrides, nproc)
     chosen = choose_device(config.engine.device)
-    machine, engine = describe_machine(chosen), decide_tuning(config, chosen).describe()
+    machine, tuning = describe_machine(chosen), decide_tuning(config, chosen)
     terminal.say(", ".join(f"{name} {value}" for name, value in machine.items() if value is not None))
-    terminal.say(f"engine: {engine}")
+    for line in (f"engine: {tuning.describe()}", *tuning.notes):
+        terminal.say(line)
 
     findings: list[Finding] = []
-    results = {"machine": machine, "engine": engine, "ranks": nproc}
+    results = {"machine": machine, "engine": tuning.describe(), "ranks": nproc}
     for finding in run_checks(config, chosen, nproc, terminal.say):
         findings.append(finding)
         write_json(json_file, results | {"passed": None, "checks": [*map(_as_json, findings)]})  # None: cut short.

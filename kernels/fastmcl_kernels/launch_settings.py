@@ -9,7 +9,7 @@ every rank, and every resume, then gets the same bits. A launcher may shrink a t
     reducing_programs, rewriting_programs    the same for BatchNorm's two launches; 264 is two on each SM of an H100
     most_splits                              of the features. One program adds them up, so they stay few
     partial_cells                            the most partial sums, of each kind, that one BatchNorm program reads
-    block                                    the weights that one program updates
+    block                                    the weights that one program updates, or its part of an image's row
     warps, stages                            Triton's `num_warps` and `num_stages`
 """
 

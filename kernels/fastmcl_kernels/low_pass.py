@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 from fastmcl_kernels.tiles import ceil_div, narrow, power_of_two
-
-BLOCK, ROWS, WARPS = 1024, 8, 4
 
 
 @triton.jit
@@ -100,9 +99,11 @@ def launch_low_pass(x: Tensor, y: Tensor, gain: float, stride: int, padding: int
         doubles: in their place, the transposed convolution of stride 2 and padding 1.
     """
     samples, channels, out_height, out_width = y.shape
-    block = min(BLOCK, power_of_two(out_width * channels))
-    programs = samples * ceil_div(out_height, ROWS) * ceil_div(out_width * channels, block)
+    settings = LAUNCH_SETTINGS["low_pass"]
+    block, rows = min(settings["block"], power_of_two(out_width * channels)), settings["tile_rows"]
+    programs = samples * ceil_div(out_height, rows) * ceil_div(out_width * channels, block)
     low_pass_kernel[(programs,)](
         x, y, *x.shape[2:], out_height, out_width, gain / 64,
-        CHANNELS=channels, STRIDE=stride, PADDING=padding, DOUBLES=doubles, BLOCK=block, ROWS=ROWS, num_warps=WARPS,
+        CHANNELS=channels, STRIDE=stride, PADDING=padding, DOUBLES=doubles, BLOCK=block, ROWS=rows,
+        num_warps=settings["warps"],
     )  # fmt: skip

@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import json
 import os
 from pathlib import Path
@@ -6,14 +7,28 @@ from pathlib import Path
 import pytest
 import torch
 
+from fastmcl.bench.check.kernels import check_kernels
+from fastmcl.bench.check.tapped import tapped_engine
+from fastmcl.config_files import load_config
 from fastmcl.engine import engine
-from fastmcl.layers import batch_norm
+from fastmcl.engine.orthogonal import orthogonalised
+from fastmcl.layers import batch_norm, low_pass
 from fastmcl.training.tuning import decide_tuning
+from fastmcl_kernels import adam
 from helpers.commands import TINY, settings, small_settings
 from helpers.engines import DEFAULT_TERMS, EVERY_KERNEL, EVERYTHING, OTHER_MODELS
 from helpers.tape import TapeCapturer
 
 needs_interpreter = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
+EVERY_OPTION = {
+    "optimizer.orthogonalise": "hidden",
+    "optimizer.orthogonal_decay": 0.1,
+    "model.width": 6,
+    "generator.lr_schedule": "cosine",
+    "generator.clip_norm": 0.01,
+    "discriminator.weight_decay": 0.1,
+    "discriminator.clip_norm": 0.01,
+}
 
 
 @pytest.fixture
@@ -37,14 +52,82 @@ def failures(found):
 def test_a_sound_machine_passes(check, precision):
     result, found = check("benchmark", TINY | EVERY_KERNEL | DEFAULT_TERMS | {"engine.precision": precision})
     assert "all checks passed" in result.out
-    measured = [name for name, entry in found.items() if entry["error"]]
+    measured = [name for name, entry in found.items() if entry["error"] is not None]
     assert measured == [
         "loss kernels",
         "BatchNorm kernels",
         "Adam kernel",
         "discriminator gradients",
         "generator gradients",
+        "weight updates",
+        "moving average",
+        *(["16-bit copies"] if precision == "bf16" else []),
     ]
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("precision", "triton_adam"), [("bf16", True), ("fp16", True), ("fp16", False)])
+def test_sound_updates_pass_with_every_option(check, precision, triton_adam):
+    overrides = {"engine.precision": precision, "engine.triton_adam": triton_adam, "penalty.r1": 1e4}
+    overrides["model.batch_norm"] = False  # PyTorch's second derivative of it overflows in fp16.
+    _, found = check("benchmark", TINY | EVERY_OPTION | overrides)
+    assert None not in [found[name]["error"] for name in ("weight updates", "moving average", "orthogonalising")]
+
+
+ADAM_FAULTS = {
+    "a rate 2% too high": ("weight updates", lambda a: {"adam": a["adam"]._replace(lr=1.02 * a["adam"].lr)}),
+    "no weight decay": ("weight updates", lambda a: {"adam": a["adam"]._replace(weight_decay=0.0)}),
+    "no schedule": ("weight updates", lambda a: {"lr_scale": None if a["lr_scale"] is None else torch.tensor(2e-4)}),
+    "a late average of the wrong decay": ("moving average", lambda a: {"average_decay": 0.998}),
+    "a stale copy": ("16-bit copies", lambda a: {"state": a["state"]._replace(copies=None)}),
+}
+
+
+@needs_interpreter
+@pytest.mark.parametrize("fault", ADAM_FAULTS)
+def test_a_fault_in_the_adam_kernel_is_caught(check, monkeypatch, fault):
+    (name, changes), right = ADAM_FAULTS[fault], adam.launch_adam
+
+    def wrong(*positional, **named):
+        arguments = inspect.signature(right).bind(*positional, **named).arguments
+        right(**arguments | changes(arguments))
+
+    monkeypatch.setattr(adam, "launch_adam", wrong)
+    monkeypatch.setattr("fastmcl.bench.check.run.check_kernels", lambda *_: [])  # The real step must show it.
+    options = {key: value for key, value in EVERY_OPTION.items() if "clip" not in key}
+    overrides = TINY | options | {"engine.triton_adam": True, "engine.precision": "bf16"}
+    assert failures(check("benchmark", overrides, status=1)[1]) == {name: "engine.triton_adam=false"}
+
+
+@needs_interpreter
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_the_filter_kernel_is_checked(monkeypatch, factor):
+    right = low_pass.low_pass_op
+    monkeypatch.setattr(low_pass, "low_pass_op", lambda x, *settings: right(x, *settings) * factor ** settings[-1])
+    config = load_config("photos", small_settings("photos") | {"engine.triton_filter": True})
+    (finding,) = (f for f in check_kernels(config, decide_tuning(config, torch.device("cpu"))) if f.error is not None)
+    assert (finding.name, finding.failed) == ("filter kernel", factor != 1)
+
+
+def test_gradients_that_are_not_clipped_are_caught(check, monkeypatch):
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: None)
+    _, found = check("benchmark", TINY | EVERY_OPTION, status=1)
+    assert failures(found) == {"weight updates": "engine.fused_adam=false"}
+
+
+@pytest.mark.parametrize(
+    ("most", "status", "said"),
+    [(4, 0, "checked with 4 real and 6 generated"), (1, 0, "in the host's memory"), (0, 2, "not enough memory")],
+)
+def test_a_reference_that_does_not_fit_is_made_smaller(fastmcl, monkeypatch, most, status, said):
+    def within_memory(config, device, offloaded):
+        if config.train.batch - offloaded > most:
+            raise torch.OutOfMemoryError("out of memory")
+        return tapped_engine(config, device, offloaded)
+
+    monkeypatch.setattr("fastmcl.bench.check.step.tapped_engine", within_memory)
+    result = fastmcl("check", *settings(TINY | {"penalty.r1": 0.1}), "--device", "cpu", status=status)
+    assert said in " ".join((result.out + result.err).split())
 
 
 @needs_interpreter
@@ -101,7 +184,7 @@ def test_a_wrong_gradient_from_the_compiler_is_caught(check, monkeypatch):
 @pytest.mark.parametrize("skipped", [False, True])
 def test_a_miscompiled_orthogonalisation_is_caught(check, monkeypatch, precision, skipped):
     def compiled(function, **_):
-        return (lambda gradients, *_: gradients) if skipped and function.__name__ == "orthogonalised" else function
+        return (lambda gradients, *_: gradients) if skipped and function is orthogonalised else function
 
     monkeypatch.setattr(torch, "compile", compiled)
     overrides = TINY | {"engine.compile": True, "engine.precision": precision}
@@ -128,11 +211,10 @@ def test_a_replay_that_reuses_its_noise_is_caught(check, monkeypatch, stale):
     def with_graph(config, device):
         return dataclasses.replace(decide_tuning(config, device), cuda_graph=config.engine.cuda_graph == "auto")
 
-    adam = torch.optim.Adam
     monkeypatch.setattr(engine, "Capturer", Capturer)
-    monkeypatch.setattr(torch.optim, "Adam", lambda groups, fused, capturable: adam(groups, fused=fused))
-    monkeypatch.setattr("fastmcl.bench.check.tapped.decide_tuning", with_graph)
-    _, found = check("benchmark", TINY, status=int(stale))
+    for module in ("tapped", "step"):
+        monkeypatch.setattr(f"fastmcl.bench.check.{module}.decide_tuning", with_graph)
+    _, found = check("benchmark", TINY | EVERY_OPTION, status=int(stale))
     assert found["replay against no replay"]["error"] is not None
     assert failures(found).get("replay against no replay") == ("engine.cuda_graph=false" if stale else None)
 

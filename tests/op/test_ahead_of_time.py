@@ -33,6 +33,8 @@ def test_every_kernel_builds_and_fits(arch, dtype):
         assert list(launches(case)) == [f"norm_{part}_kernel" for part in ("moments", "forward", "sums", "backward")]
     for build in (*launches("norm").values(), *launches("norm-narrow").values(), launches("adam")["adam_kernel"]):
         assert build["programs"] >= 256 and build["spilled_bytes"] == 0, build
+    filters = [build for build in builds if build["case"].startswith("filters")]
+    assert len(filters) == 6 and all(build["programs"] >= 256 and not build["spilled_bytes"] for build in filters)
     for build in builds:
         assert build["shared_bytes"] <= SHARED_BYTES, build
         assert not build["tf32"] and not build["atomics"], build

@@ -32,5 +32,7 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 def worst(name: str, errors: Iterable[tuple[str, float, float]], remedy: str = "") -> Finding:
     """From (place, error, allowed error), the one that comes closest to failing."""
-    place, error, allowed = max(errors, key=lambda entry: entry[1] / entry[2])
+    if not (entries := list(errors)):
+        return Finding(name, remark="not in use")
+    place, error, allowed = max(entries, key=lambda entry: entry[1] / max(entry[2], 1e-30))
     return Finding(name, error, allowed, place, remedy)

@@ -13,6 +13,7 @@ from fastmcl.config import Config
 from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
 from fastmcl.engine.tuning import DTYPES, Tuning
 from fastmcl.layers.batch_norm import reference_batch_norm, triton_batch_norm
+from fastmcl.layers.low_pass import LowPass
 from fastmcl.loss.config import Backend, LossConfig
 from fastmcl.loss.functional import discriminator_loss, generator_loss
 
@@ -28,6 +29,13 @@ TABLE_13_NORMS = [
     *(((192, 64 << stage, 32 >> stage, 32 >> stage), 64) for stage in range(1, 4)),
 ]
 """Each BatchNorm input of the `benchmark` step, with the samples in its first group."""
+FILTERS: dict[str, dict[str, Any]] = {
+    "blurred": {"padding": 2},
+    "blurred and trimmed": {"padding": 1},
+    "halved": {"padding": 1, "stride": 2},
+    "doubled": {"padding": 1, "stride": 2, "transposed": True, "gain": 4.0},
+}
+"""The kinds of filter in StyleGAN2. Each one's derivative is another of them."""
 
 
 def _near_a_branch(logits: Tensor, experts: int) -> Tensor:
@@ -95,6 +103,22 @@ def _batch_norm(config: Config, device: torch.device, dtype: torch.dtype) -> Ite
     return (norm_pair(*shape, device, dtype, HOST) for shape in shapes)
 
 
+def filter_pair(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, exact_on: torch.device) -> Pair:
+    x = torch.randn(shape, device=exact_on, dtype=dtype)
+    found, expected = {}, {}
+    for name, options in FILTERS.items():
+        layer = LowPass(shape[1], **options).to(exact_on)
+        expected[name] = layer(x.double())
+        layer.triton_filter = True
+        found[name] = layer(x.to(device))
+    return found, expected
+
+
+def _filters(config: Config, device: torch.device, dtype: torch.dtype) -> Iterator[Pair]:
+    shapes = [(2, 64, 66, 66), (2, 3, 130, 130)] if device.type == "cuda" else [(1, 3, 6, 6)]
+    return (filter_pair(shape, device, dtype, HOST) for shape in shapes)
+
+
 def adam_pair(betas: tuple[float, float], device: torch.device, dtype: torch.dtype) -> Pair:
     layer = nn.Linear(3000 if device.type == "cuda" else 30, 101, device=device)
     average, exact, exact_average = copy.deepcopy(layer), copy.deepcopy(layer).double(), layer.weight.detach().double()
@@ -132,6 +156,7 @@ def check_kernels(config: Config, tuning: Tuning) -> Iterator[Finding]:
     for name, in_use, pairs, remedy in (
         ("loss kernels", tuning.triton, _loss, "loss.backend=torch"),
         ("BatchNorm kernels", tuning.triton_norm, _batch_norm, "engine.triton_norm=false"),
+        ("filter kernel", tuning.triton_filter, _filters, "engine.triton_filter=false"),
         ("Adam kernel", tuning.triton_adam, _adam, "engine.triton_adam=false"),
     ):
         if not in_use:

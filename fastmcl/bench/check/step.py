@@ -1,4 +1,4 @@
-"""The tuned step's gradients against the plain fp32 step's, and a replayed step against the same step run afresh."""
+"""The tuned step: its gradients against the plain fp32 step's, its updates, and its replay against a fresh run."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fastmcl.bench.check.finding import Finding, relative_error, worst
-from fastmcl.bench.check.tapped import FP16_SCALE, Gradients, TappedEngine, tapped_engine
+from fastmcl.bench.check.fitting import Fit, at_the_largest_fit
+from fastmcl.bench.check.tapped import Gradients, State, TappedEngine, loss_scale, release_memory, tapped_engine
+from fastmcl.bench.check.updates import UPDATES, check_updates
 from fastmcl.config import Config
 from fastmcl.config_files import build_config, toml_value
-from fastmcl.engine.orthogonal import is_orthogonalised, orthogonalised
+from fastmcl.engine.orthogonal import orthogonalised
 from fastmcl.engine.tuning import Tuning
 from fastmcl.tasks.task import task_for
 from fastmcl.training.tuning import ABLATED, decide_tuning
@@ -33,20 +35,25 @@ MOST_EAGER_ERROR = 0.3
 SMALL_TENSOR = 16
 REPLAY_ERROR = 0.02
 """cuDNN may add in another order from run to run."""
+LEAST_BETA2 = 0.5
+"""Adam must remember its second moment for a cycle of steps, since that is what holds the weights."""
 
 
-def _gradients(engine: TappedEngine) -> Gradients:
-    """From the first weights, on several batches. Small tensors are pooled, since one number's error is luck."""
-    start, scale = engine.state.snapshot(), FP16_SCALE if engine.tuning.precision == "fp16" else 1.0
-    parts: dict[str, dict[str, list[Tensor]]] = {}
+def _gradients(engine: TappedEngine, start: State) -> Gradients:
+    """With the weights held, so that every phase of every variant sees the same, on several batches.
+
+    Small tensors are pooled, since one number's error is luck.
+    """
+    parts: dict[str, dict[str, list[Tensor]]] = {phase.name: {} for phase in engine.recipe.phases}
     for batch in range(BATCHES):
-        engine.restore(start, batch * engine.recipe.cycle)
-        engine.step()
-        for phase, gradients in engine.gradients.items():
-            for key, gradient in gradients.items():
+        engine.hold_weights(start, batch * engine.recipe.cycle)
+        engine.finish_step()
+        for phase in engine.recipe.phases:
+            for key in (f"{network}.{key}" for network in phase.updates for key in engine.state.trained[network]):
+                tapped = engine.gradients[phase.name].get(key)
+                gradient = torch.zeros_like(start[f"network.{key}"]) if tapped is None else tapped.cpu().float()
                 name = key if gradient.numel() >= SMALL_TENSOR else "the smallest tensors"
-                parts.setdefault(phase, {}).setdefault(name, []).append(gradient.flatten().cpu() / scale)
-    engine.restore(start, 0)
+                parts[phase.name].setdefault(name, []).append(gradient.flatten() / loss_scale(start, phase))
     return {phase: {name: torch.cat(found) for name, found in named.items()} for phase, named in parts.items()}
 
 
@@ -69,81 +76,97 @@ def _compare(phase: str, tuned: Gradients, eager: Gradients, exact: Gradients) -
 
 def _orthogonalising(engine: TappedEngine) -> Finding:
     """The last step's. Both sides start from the tuned step's own gradients, whose rounding the iteration magnifies."""
-    name, errors = "orthogonalising", []
+    errors = []
     for phase in engine.recipe.phases:
         for network in phase.updates:
-            adam = engine.recipe.optimizers[network]
+            decay = engine.recipe.optimizers[network].orthogonal_decay
             for key, weight in engine.state.trained[network].items():
-                if engine.tuning.compile and is_orthogonalised(weight, adam.orthogonalise):
-                    key = f"{network}.{key}"
-                    gradient, found = engine.gradients[phase.name][key], engine.orthogonalised[phase.name][key]
-                    (exact,) = orthogonalised([gradient.cpu()], [weight.data.cpu()], adam.orthogonal_decay, "fp32")
-                    (eager,) = orthogonalised([gradient], [weight.data], adam.orthogonal_decay, engine.tuning.precision)
+                key = f"{network}.{key}"
+                if (found := engine.orthogonalised[phase.name].get(key)) is not None:
+                    gradient = engine.gradients[phase.name][key].to(weight.device)
+                    (exact,) = orthogonalised([gradient.cpu().float()], [weight.data.cpu()], decay, "fp32")
+                    (eager,) = orthogonalised([gradient], [weight.data], decay, engine.tuning.precision)
                     allowed = LEAST_ALLOWED + TIMES_EAGER_ERROR * relative_error(eager, exact)
                     errors.append((key, relative_error(found, exact), allowed))
-    return (
-        worst(name, errors, "engine.compile=false") if errors else Finding(name, remark="not compiled, or not in use")
-    )
+    return worst("orthogonalising", errors)
 
 
 def _replay(engine: TappedEngine) -> Finding:
-    """Enough steps in a row to replay every graph, and the first one twice."""
+    """Enough steps in a row to replay every graph, and the first one twice. It leaves the engine without its graphs."""
     name = "replay against no replay"
     if not engine.tuning.cuda_graph:
         return Finding(name, remark="no CUDA graph")
-    start, ends = engine.state.snapshot(), []
-    for section in (None, nullcontext):
-        engine.restore(start, 0)
+    start = engine.state.snapshot()
+
+    def end_state() -> State:
+        engine.hold_weights(start, 0)
         for _ in range(engine.recipe.cycle + 2):
-            engine.step(section)
+            engine.step()
         groups: dict[str, list[Tensor]] = {}
         for key, tensor in engine.state.snapshot().items():
             parts = key.split(".")
-            groups.setdefault(f"{parts[0]}.{parts[1]}.*.{parts[-1]}", []).append(tensor.flatten().double())
-        ends.append({key: torch.cat(tensors) for key, tensors in groups.items()})
-    moved = (key for key, value in ends[1].items() if not value.abs().max() < 1e-9)
-    errors = ((key, relative_error(ends[0][key], ends[1][key]), REPLAY_ERROR) for key in moved)
-    return worst(name, errors, "engine.cuda_graph=false")
+            groups.setdefault(f"{parts[0]}.{parts[1]}.*.{parts[-1]}", []).append(tensor.flatten())
+        return {key: torch.cat(tensors) for key, tensors in groups.items()}
+
+    replayed = end_state()
+    engine.close()
+    release_memory()  # The graphs' memory and a fresh step's would be twice what training needs.
+    fresh = end_state()
+    moved = (key for key, value in fresh.items() if not value.double().abs().max() < 1e-9)
+    return worst(name, ((key, relative_error(replayed[key], fresh[key]), REPLAY_ERROR) for key in moved))
 
 
 def _fast_paths_in_use(tuning: Tuning) -> list[str]:
     return [key for key in PLAIN if getattr(tuning, "triton" if key == "loss.backend" else key.partition(".")[2])]
 
 
-def check_step(config: Config, device: torch.device, ranks: int, note: Callable[[str], None]) -> Iterator[Finding]:
-    settings = config.flat()
-    settings |= {key: settings[key] // ranks for key in ("train.batch", "train.latent_batch")}
-    settings |= {
-        "generator.lr": 1e-20,
-        "discriminator.lr": 1e-20,
-    }  # Every phase then sees the same weights in every variant.
-    if task_for(config).heads and not config.train.assign_by_label:
-        settings["loss.experts"] = config.model.heads  # Rounding could choose another expert, and so another gradient.
+def _switched_off(keys: list[str]) -> str:
+    return " ".join(f"{key}={toml_value(PLAIN.get(key, False))}" for key in keys).replace('"', "")
 
-    def gradients(changes: dict[str, Any]) -> Gradients:
-        with tapped_engine(build_config(settings | changes), device) as engine:
-            return _gradients(engine)
+
+def _findings(fit: Fit, device: torch.device, note: Callable[[str], None]) -> list[Finding]:
+    settings, tuning = fit.config.flat(), decide_tuning(fit.config, device)
+
+    def reference(changes: dict[str, Any]) -> Gradients:
+        with (
+            torch.autograd.graph.save_on_cpu() if fit.offloaded else nullcontext(),
+            tapped_engine(build_config(settings | PLAIN | changes), device, fit.offloaded) as engine,
+        ):
+            return _gradients(engine, engine.state.snapshot())
+
+    def examine(changes: dict[str, Any]) -> dict[str, Finding]:
+        with tapped_engine(build_config(settings | changes), device, fit.offloaded) as engine:
+            start = engine.state.snapshot()
+            tuned = _gradients(engine, start)
+            found = [*(_compare(phase, tuned, eager, exact) for phase in exact), _orthogonalising(engine)]
+            # The replay starts from moved weights, so that a graph which still reads the first ones is caught.
+            found += [*check_updates(engine, start, fit.config.schedule.steps), _replay(engine)]
+        return {finding.name: finding for finding in found}
 
     note("taking the plain step's gradients")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = gradients(PLAIN | {"engine.precision": "fp32"})
-    tuning = decide_tuning(config, device)
-    eager = exact if device.type == "cpu" and tuning.precision == "fp32" else gradients(PLAIN)
+        exact = reference({"engine.precision": "fp32"})
+    eager = exact if device.type == "cpu" and tuning.precision == "fp32" else reference({})
     note("compiling and checking the tuned step" if tuning.compile else "checking the tuned step")
-    with tapped_engine(build_config(settings), device) as engine:
-        tuned, orthogonalising, replay = _gradients(engine), _orthogonalising(engine), _replay(engine)
-    del engine
+    findings, in_use = examine({}), _fast_paths_in_use(tuning)
+    for key in in_use:
+        if unexplained := [name for name, finding in findings.items() if finding.failed and not finding.remedy]:
+            note(f"a mismatch; trying {_switched_off([key])}")
+            without = examine({key: PLAIN[key]})
+            for name in (name for name in unexplained if not without[name].failed):
+                findings[name] = dataclasses.replace(findings[name], remedy=_switched_off([key]))
+    last_resorts = dict.fromkeys(findings, in_use) | {UPDATES: [*in_use, "engine.fused_adam"]}
+    return [dataclasses.replace(f, remedy=f.remedy or _switched_off(last_resorts[f.name])) for f in findings.values()]
 
-    findings = {phase: _compare(phase, tuned, eager, exact) for phase in exact}
-    for key in _fast_paths_in_use(tuning):
-        if unexplained := [phase for phase, finding in findings.items() if finding.failed and not finding.remedy]:
-            remedy = f"{key}={toml_value(PLAIN[key])}".replace('"', "")
-            note(f"a mismatch; trying {remedy}")
-            without = gradients({key: PLAIN[key]})
-            for phase in unexplained:
-                if not _compare(phase, without, eager, exact).failed:
-                    findings[phase] = dataclasses.replace(findings[phase], remedy=remedy)
-    all_off = " ".join(f"{key}={toml_value(PLAIN[key])}" for key in _fast_paths_in_use(tuning)).replace('"', "")
-    yield from (dataclasses.replace(finding, remedy=finding.remedy or all_off) for finding in findings.values())
-    yield orthogonalising
-    yield replay
+
+def check_step(config: Config, device: torch.device, ranks: int, note: Callable[[str], None]) -> Iterator[Finding]:
+    settings = config.flat()
+    settings |= {key: settings[key] // ranks for key in ("train.batch", "train.latent_batch")}
+    settings["optimizer.beta2"] = max(config.optimizer.beta2, LEAST_BETA2)
+    if task_for(config).heads and not config.train.assign_by_label:
+        settings["loss.experts"] = config.model.heads  # Rounding could choose another expert, and so another gradient.
+    whole = build_config(settings)
+    fit, findings = at_the_largest_fit(whole, lambda fit: _findings(fit, device, note), note)
+    yield from findings
+    if fit.config != whole:
+        yield Finding("the step at the whole batch", remark=f"for lack of memory it was checked with {fit.describe()}")
