@@ -28,7 +28,7 @@ from fastmcl.engine.tuning import DTYPES
 from fastmcl.errors import UserError
 from fastmcl.loss.config import MAX_HEADS
 from fastmcl.loss.functional import DEFAULT_CONFIG, discriminator_loss
-from fastmcl.triton_support import is_triton_card
+from fastmcl.triton_support import has_triton
 
 VARIANTS = ("fastmcl", "eager", "compiled", "one head")
 CALLS_PER_GRAPH = 10
@@ -91,7 +91,7 @@ def forward_and_backward(variant: str, shape: Shape, device: torch.device) -> Ca
     return lambda: torch.autograd.grad(loss(*inputs), inputs, seed)
 
 
-def _graph_ms(call: Callable[[], object], seconds: float, device: torch.device) -> float:
+def graph_ms(call: Callable[[], object], seconds: float, device: torch.device) -> float:
     def several() -> None:
         for _ in range(CALLS_PER_GRAPH):
             call()
@@ -116,7 +116,7 @@ def _time(variant: str, shape: Shape, device: torch.device, seconds: float) -> M
         resting = torch.cuda.memory_allocated()
         timed(call, 1, device)
         found["extra_mib"] = (torch.cuda.max_memory_allocated() - resting) / 2**20
-        found["graph_ms"] = _graph_ms(call, seconds, device)
+        found["graph_ms"] = graph_ms(call, seconds, device)
     return found
 
 
@@ -144,7 +144,7 @@ def measure_loss(variant: str, shapes: list[Shape], device: torch.device, second
 def _copy_rate(shape: Shape, device: torch.device, seconds: float) -> float:
     """Of a copy as large as the features, and timed as the op is, so that it sits in the same cache."""
     source, target = torch.randn(2, shape.real + shape.fake, shape.features, device=device).to(DTYPES[shape.dtype])
-    timer = _graph_ms if device.type == "cuda" else ms_per_call
+    timer = graph_ms if device.type == "cuda" else ms_per_call
     return 2000 * source.nbytes / timer(lambda: target.copy_(source), seconds, device)
 
 
@@ -166,7 +166,8 @@ def _cell(rounds: list[Any], shape: Shape, copy_rate: float | None) -> dict[str,
 def bench_loss(
     shapes: list[Shape], device: torch.device, rounds: int, seconds: float, note: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
-    """Yields the results so far after each round."""
+    """Yields the results so far after each variant."""
+    setting = {"machine": describe_machine(device), "kernels": has_triton(device)}
     rates = in_fresh_process(copy_rates, shapes, device, seconds)
     measured: dict[str, list[list[Measurement | str]]] = {variant: [] for variant in VARIANTS}
     with tempfile.TemporaryDirectory() as cache:
@@ -174,9 +175,9 @@ def bench_loss(
             for variant, found in measured.items():
                 note(f"round {number} of {rounds}: {variant}")
                 found.append(in_fresh_process(measure_loss, variant, shapes, device, seconds, cache=Path(cache)))
-            results = []
-            for index, shape in enumerate(shapes):
-                rounds_by_variant = {variant: [r[index] for r in found] for variant, found in measured.items()}
-                cells = {v: _cell(r, shape, rates[index]) for v, r in rounds_by_variant.items()}
-                results.append({**shape._asdict(), "copy_bytes_per_second": rates[index], "variants": cells})
-            yield {"machine": describe_machine(device), "kernels": is_triton_card(device), "shapes": results}
+                results = []
+                for index, shape in enumerate(shapes):
+                    so_far = {variant: [r[index] for r in found] for variant, found in measured.items() if found}
+                    cells = {v: _cell(r, shape, rates[index]) for v, r in so_far.items()}
+                    results.append({**shape._asdict(), "copy_bytes_per_second": rates[index], "variants": cells})
+                yield setting | {"shapes": results}

@@ -1,6 +1,7 @@
 """What a measurement was made on."""
 
 import platform
+import shutil
 import subprocess
 from importlib.metadata import distributions
 from pathlib import Path
@@ -16,7 +17,7 @@ from fastmcl.engine.nvml import Nvml
 def _commit() -> str | None:
     """None for an installed wheel, which has no checkout."""
     root = Path(__file__).parents[2]
-    if not (root / ".git").exists():
+    if not ((root / ".git").exists() and shutil.which("git")):
         return None
     described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True)
     return described.stdout.strip() or None

@@ -61,30 +61,38 @@ def _with_batch_times(config: Config, factor: int) -> Config:
     return build_config(settings | {key: settings[key] * factor for key in ("train.batch", "train.latent_batch")})
 
 
+def _modes(
+    batch: int, factors: dict[tuple[str, int], int], measured: dict[tuple[int, int], list[Measurement]]
+) -> dict[str, list[dict[str, Any]]]:
+    """Efficiency is throughput per rank, against the first count's."""
+    modes: dict[str, list[dict[str, Any]]] = {mode: [] for mode in MODES}
+    for (mode, count), factor in factors.items():
+        if rounds := measured[count, factor]:
+            row: dict[str, Any] = {"ranks": count, "batch": batch * factor} | summarise(rounds)
+            row["images_per_second"] = 1000 * row["batch"] / row["ms"]
+            modes[mode].append(row)
+            first = modes[mode][0]
+            row["efficiency"] = row["images_per_second"] / count / (first["images_per_second"] / first["ranks"])
+    return modes
+
+
 def bench_scaling(
     config: Config, device: torch.device, counts: list[int], rounds: int, seconds: float, note: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
-    """Yields the results so far after each round. Efficiency is throughput per rank, against the first count's."""
+    """Yields the results so far after each measurement."""
     for count in counts:
         check_batches(config, count)
         choose_device(config.engine.device, count - 1)
     # Every rank gets the same threads at every count, or one rank on a CPU would already use all the cores.
     threads = threads_per_rank(max(counts))
+    machine = describe_machine(device) | {"threads": threads}
     factors = {(mode, count): 1 if mode == MODES[0] else count for mode in MODES for count in counts}
     measured: dict[tuple[int, int], list[Measurement]] = {(count, f): [] for (_, count), f in factors.items()}
     for number in range(1, rounds + 1):
         for (count, factor), found in measured.items():
             note(f"round {number} of {rounds}: batch {config.train.batch * factor} on {counted(count, 'rank')}")
             found.append(_measure(_with_batch_times(config, factor), count, threads, seconds))
-        modes: dict[str, list[dict[str, Any]]] = {mode: [] for mode in MODES}
-        for (mode, count), factor in factors.items():
-            row: dict[str, Any] = {"ranks": count, "batch": config.train.batch * factor}
-            row |= summarise(measured[count, factor])
-            row["images_per_second"] = 1000 * row["batch"] / row["ms"]
-            modes[mode].append(row)
-            first = modes[mode][0]
-            row["efficiency"] = row["images_per_second"] / count / (first["images_per_second"] / first["ranks"])
-        yield {"machine": describe_machine(device) | {"threads": threads}, "modes": modes}
+            yield {"machine": machine, "modes": _modes(config.train.batch, factors, measured)}
 
 
 if __name__ == "__main__":

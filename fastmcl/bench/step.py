@@ -25,7 +25,8 @@ from fastmcl.bench.timing import (
     unless_impossible,
 )
 from fastmcl.config import Config
-from fastmcl.config_files import PATH_KEYS, build_config
+from fastmcl.config.local_paths import without_local_paths
+from fastmcl.config_files import build_config
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.nvml import Nvml
 from fastmcl.engine.profiling import Profile, profile_engine
@@ -36,6 +37,16 @@ from fastmcl.training.tuning import ABLATED, decide_tuning
 
 ROWS = (*STYLES, "fastmcl")
 COLUMNS = ("one-head", "mcl", "gman")
+Variant = tuple[str, str]
+"""A column and a row."""
+HEADLINE: list[Variant] = [
+    ("mcl", "eager fp32"),
+    ("mcl", "fastmcl"),
+    ("one-head", "fastmcl"),
+    ("mcl", "one graph"),
+    ("mcl", "reduce-overhead"),
+]
+"""In an order that leaves the most if time runs out."""
 PROFILED_STEPS = 16
 WITHOUT = "without "
 """An ablation's row is this and its engine switch."""
@@ -145,32 +156,44 @@ def _cell(rounds: list[Any], flops: float | str, flop_rate: float) -> dict[str, 
     return cell | {"rounds_ms": [found["ms"] for found in rounds]}
 
 
+def _add_overheads(cells: dict[str, dict[str, Any]]) -> None:
+    """Each column's time and memory against one head's."""
+    for column in cells.keys() - {"one-head"}:
+        for row, cell in cells[column].items():
+            one_head = cells.get("one-head", {}).get(row) or {}
+            for name, key in (("overhead", "ms"), ("memory_overhead", "allocated_mib")):
+                if cell and cell.get(key) and one_head.get(key):
+                    cell[name] = cell[key] / one_head[key] - 1
+
+
 def bench_step(
     config: Config,
     device: torch.device,
-    rows: list[str],
-    columns: list[str],
+    variants: list[Variant],
     rounds: int,
     seconds: float,
     note: Callable[[str], None],
 ) -> Iterator[dict[str, Any]]:
     """Yields the results so far after each measurement. Every variant starts with an empty compile cache."""
+    columns = [column for column in COLUMNS if column in dict(variants)]
     configs = {column: column_config(config, column) for column in columns}
     check_batches(configs[columns[0]], 1)
     rate = in_fresh_process(matmul_rate, device, seconds)
     flops = {column: in_fresh_process(unless_impossible, flops_per_step, configs[column], device) for column in columns}
-    cells: dict[str, dict[str, Any]] = {column: dict.fromkeys(rows) for column in columns}
+    cells: dict[str, dict[str, Any]] = {column: {row: None for c, row in variants if c == column} for column in columns}
     tuning = decide_tuning(config, device)
+    for text in tuning.notes:
+        note(text)
     results = {
         "machine": describe_machine(device),
         "matmul_flops_per_second": rate,
         "engine": tuning.describe(),
         "compiled": tuning.compile,
         "baseline_precision": baseline_precision(device),
-        "settings": {key: value for key, value in config.flat().items() if key not in PATH_KEYS},
+        "settings": without_local_paths(config.flat()),
         "flops": {column: None if isinstance(count, str) else count for column, count in flops.items()},
     }
-    measured: dict[tuple[str, str], list[Any]] = {(column, row): [] for column in columns for row in rows}
+    measured: dict[Variant, list[Any]] = {variant: [] for variant in variants}
     with tempfile.TemporaryDirectory() as caches:
         for number in range(1, rounds + 1):
             for index, ((column, row), found) in enumerate(measured.items()):
@@ -180,8 +203,6 @@ def bench_step(
                 found.append(in_fresh_process(unless_impossible, *arguments, cache=Path(caches, str(index))))
                 cell = cells[column][row] = _cell(found, flops[column], rate)
                 if "ms" in cell:
-                    note(f"round {number} of {rounds}: {column}, {row}")
-                    one_head = cells.get("one-head", {}).get(row) or {}
-                    if column != "one-head" and "ms" in one_head:
-                        cell["overhead"] = cell["ms"] / one_head["ms"] - 1
+                    note(f"round {number} of {rounds}: {column}, {row}: {found[-1]['ms']:.3f} ms")
+                _add_overheads(cells)
                 yield results | {"columns": cells}

@@ -16,7 +16,7 @@ import torch
 from fastmcl import plugins
 from fastmcl.devices import synchronize
 from fastmcl.errors import FastmclError
-from fastmcl.triton_support import is_triton_card
+from fastmcl.triton_support import is_triton_card, missing_toolchain
 
 T = TypeVar("T")
 Measurement = dict[str, float | None]
@@ -53,6 +53,8 @@ class CannotRun(Exception):
 def require_triton(device: torch.device) -> None:
     if device.type == "cuda" and not is_triton_card(device):
         raise CannotRun("torch.compile needs Triton, and so a card of sm_80 or later")
+    if device.type == "cuda" and missing_toolchain():  # Its own words may hold a path, which the JSON must not.
+        raise CannotRun("torch.compile needs Triton and a C compiler; `fastmcl check` says what is missing")
 
 
 def unless_impossible(measure: Callable[..., T], *arguments: Any) -> T | str:

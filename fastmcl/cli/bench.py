@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -111,6 +112,7 @@ def step(
     row: Annotated[list[str] | None, Option(help=ROW_HELP)] = None,
     column: Annotated[list[str] | None, Option(help="Only these of: one-head, mcl, gman. Repeatable.")] = None,
     ablate: Annotated[bool, Option("--ablate", help="Time fastmcl's step without each fast path in turn.")] = False,
+    headline: Annotated[bool, Option("--headline", help="Only fastmcl, one head and the main baselines.")] = False,
     rounds: Rounds = 3,
     seconds: Seconds = 2.0,
     device: Device = "auto",
@@ -123,12 +125,14 @@ def step(
 
     It is timed on random data, with one head, with M heads and as GMAN.
     """
-    from fastmcl.bench.step import COLUMNS, ROWS, ablation_rows, bench_step, columns_for, profile_step
+    from fastmcl.bench.step import COLUMNS, HEADLINE, ROWS, ablation_rows, bench_step, columns_for, profile_step
     from fastmcl.bench.timing import in_fresh_process
     from fastmcl.cli import bench_tables, terminal
     from fastmcl.cli.tables import print_profile
     from fastmcl.runs.outputs import check_output
 
+    if headline and (row or column or ablate):
+        raise UserError("--headline chooses its own rows and columns; leave out --row, --column and --ablate")
     if profile:
         check_output(trace, json_file, source)
     config, chosen = _config(source, device, assignments, batch, size=size, width=width, heads=heads)
@@ -137,7 +141,8 @@ def step(
     else:
         rows = _chosen("--row", row, ROWS, ROWS)
     columns = _chosen("--column", column, COLUMNS, ["mcl"] if ablate else columns_for(config))
-    results = _final(bench_step(config, chosen, rows, columns, rounds, seconds, terminal.say), json_file)
+    variants = HEADLINE if headline else list(product(columns, rows))
+    results = _final(bench_step(config, chosen, variants, rounds, seconds, terminal.say), json_file)
     bench_tables.print_step(results)
     if profile:
         found = in_fresh_process(profile_step, config, chosen, trace.absolute())

@@ -36,6 +36,7 @@ STEP_TABLES = {
     ],
     "peak memory in MiB (lower is better)": [
         Quantity("allocated", "allocated_mib", ",.0f"),
+        Quantity("vs one\nhead", "memory_overhead", "+.1%"),
         Quantity("reserved", "reserved_mib", ",.0f"),
         Quantity("NVML,\nprocess", "nvml_process_mib", ",.0f"),
         Quantity("NVML,\ncard", "nvml_card_growth_mib", ",.0f"),

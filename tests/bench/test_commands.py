@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from fastmcl.errors import FastmclError
+
 QUICK = ["--seconds", 0.01, "--device", "cpu", "--json", "results.json"]
 SMALL = ["--size", 16, "--width", 4, "--heads", 3, "--batch", 4]
 
@@ -14,7 +16,7 @@ def results():
 
 def test_step(fastmcl):
     out = fastmcl("bench", "step", *SMALL, *QUICK, "--rounds", 2, "--profile").out
-    order = [line for line in out.splitlines() if line.startswith("round")]
+    order = [line.rpartition(":")[0] for line in out.splitlines() if line.startswith("round")]
     assert len(order) == 18 and order[8:10] == ["round 1 of 2: gman, fastmcl", "round 2 of 2: one-head, eager fp32"]
     assert (
         "GMAN, 3 discriminators" in out
@@ -31,6 +33,33 @@ def test_step(fastmcl):
     assert cell["overhead"] == pytest.approx(cell["ms"] / one_head["ms"] - 1)
     assert found["columns"]["mcl"]["one graph"] == {"not_run": "it needs a CUDA device"}
     assert json.loads(Path("trace.json").read_bytes())["traceEvents"]
+
+
+@pytest.mark.parametrize("command", ["step", "loss"])
+def test_a_benchmark_that_dies_keeps_what_it_had_measured_and_no_path(fastmcl, monkeypatch, tmp_path, command):
+    measurements = []
+
+    def in_this_process(function, *arguments, cache=None):
+        if cache is not None and len(measurements) == (3 if command == "step" else 2):
+            raise FastmclError("a measuring process was killed")
+        found = function(*arguments)
+        if cache is not None:
+            measurements.append(found)
+        return found | {"allocated_mib": 100 - len(measurements)} if isinstance(found, dict) else found
+
+    monkeypatch.setattr(f"fastmcl.bench.{command}.in_fresh_process", in_this_process)
+    monkeypatch.setattr("fastmcl.bench.step.matmul_rate", lambda *_: 1e9)
+    paths = [f"--set={key}={tmp_path}/mine" for key in ("data.path", "eval.features")]
+    options = ["--headline", *SMALL, *paths] if command == "step" else ["--shape", "8,4,32,3,fp32"]
+    fastmcl("bench", command, *options, *QUICK, status=1)
+    assert str(tmp_path) not in Path("results.json").read_text()
+    if command == "loss":
+        assert list(results()["shapes"][0]["variants"]) == ["fastmcl", "eager"]
+    else:
+        one_head, mcl = results()["columns"].values()
+        assert [row for row, cell in mcl.items() if cell] == ["eager fp32", "fastmcl"]
+        assert mcl["fastmcl"]["overhead"] == pytest.approx(mcl["fastmcl"]["ms"] / one_head["fastmcl"]["ms"] - 1)
+        assert mcl["fastmcl"]["memory_overhead"] == pytest.approx(98 / 97 - 1)
 
 
 def test_ablation_leaves_out_each_fast_path_that_is_on(fastmcl):
@@ -70,6 +99,7 @@ def test_scaling(fastmcl, monkeypatch):
         (["loss", "--shape", "64x128"], "--shape takes REAL,FAKE,F,M,DTYPE"),
         (["loss", "--shape", "1,1,1,300,bf16"], "M must be at most 256"),
         (["step", "--row", "fast"], "--row must be one of"),
+        (["step", "--headline", "--ablate"], "--headline chooses its own rows"),
         (["step", "--size", 50], "data.size must be"),
         (["scaling", "--ranks", 3], "does not divide among 3 ranks"),
     ],
