@@ -1,111 +1,154 @@
 #!/usr/bin/env bash
-# Checks and measures fastmcl on a card, from a bare checkout and with no network.
+# Measures and checks fastmcl on a GPU, from a bare checkout and with no network. It ends within 9 minutes.
 #
 #     bench/gpu.sh OUTDIR [PART]
 #
-# With no PART it runs `fastmcl check` for every model family, side by side with the kernels' gpu tests, then a short
-# real training run and the two benchmarks' headline cases. A PART is one of check, tests, train, loss, step, ablate,
-# gman, stylegan2 and scaling. Either way it ends within 9 minutes, and what is cut short keeps its JSON so far.
+# With no PART it takes the headline timings, and spends the time that is left on `fastmcl check` for every model
+# family, the kernels' gpu tests and a short training run. A PART has all the time to itself: headline, check, tests,
+# train, tune, loss, step, ablate, gman, stylegan2 or scaling. tune writes OUTDIR/launch_settings.json.
 #
-# PYTHON  the interpreter; by default .venv's, or else python3
-# WHEELS  a folder of wheels that the machine lacks; by default .whl
-# DATA    pictures to train on; by default it trains the ring, and random pictures for the speed
-# STEPS   the length of that run; by default 6000
-# PRESET  what the part stylegan2 measures; by default stylegan2-cifar10
+# Each result is written as it comes, to a few JSON files and log.txt. The status is 1 if anything failed, and
+# otherwise 3 if time cut something short.
+#
+# PYTHON    the interpreter; by default .venv's, or else python3
+# WHEELS    a folder of wheels that the machine lacks; by default .whl
+# DATA      images to train on; by default it trains the ring, and random images for the speed
+# STEPS     the length of that run; by default 6000
+# PRESET    what the part stylegan2 measures; by default stylegan2-cifar10
 # FAMILIES  the presets to check
-# DEVICE  by default cuda
+# LIMIT     the seconds that it may take; by default 520
+# DEVICE    by default cuda
 set -uo pipefail
-[ $# -ge 1 ] || { sed -n '2,16s/^# \?//p' "$0"; exit 2; }
+[ $# -ge 1 ] || { sed -n '2,20s/^# \?//p' "$0"; exit 2; }
 mkdir -p "$1" && out=$(realpath "$1") || exit 2
 part=${2:-all}
 data=${DATA:+$(realpath "$DATA")}
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 device=${DEVICE:-cuda}
+limit=${LIMIT:-520}
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+trap 'kill $(jobs -p) 2>/dev/null; wait; rm -rf "$work"' EXIT
 
 # The packages under their import names, with nothing installed.
-mkdir "$work/site"
+mkdir "$work/site" "$work/checks"
 ln -s "$PWD/configs" "$work/site/fastmcl_configs"
-export PYTHONPATH="$PWD:$PWD/kernels:$work/site" FASTMCL_CACHE="$work/cache"
+export PYTHONPATH="$PWD:$PWD/kernels:$work/site" FASTMCL_CACHE="$work/cache" PYTHONUNBUFFERED=1
 for wheel in "${WHEELS:-.whl}"/*.whl; do
   [ -e "$wheel" ] && "$python" -m zipfile -e "$wheel" "$work/site"
 done
 "$python" -m fastmcl train ring --device "$device" --dry-run >/dev/null || exit 2
 
-limit=520
 failed=()
-within_limit() {
-  local name=$1 left=$((limit - SECONDS))
-  shift
-  [ "$left" -gt 0 ] || return 124
-  timeout --kill-after 10 "$left" "$@" >"$out/$name.log" 2>&1
+cut_short=()
+declare -A running
+
+# start NAME LOG COMMAND...: in the background, until the limit.
+start() {
+  local name=$1 log=$2 left=$((limit - SECONDS))
+  shift 2
+  [ "$left" -gt 0 ] || { cut_short+=("$name"); return; }
+  timeout --kill-after 10 "$left" "$@" >>"$log" 2>&1 &
+  running[$!]=$name
 }
 
-report() {
-  echo "== $1, ended by $SECONDS s"
-  [ ! -e "$out/$1.log" ] || tail -n 40 "$out/$1.log"
-  [ "$2" -eq 0 ] || failed+=("$1 ($([ "$2" -eq 124 ] && echo "out of time" || echo "status $2"))")
+# One file holds every check, since some machines hand back only a few.
+gather_checks() {
+  local file separator='{'
+  for file in "$work"/checks/*.json; do
+    [ -e "$file" ] || return
+    echo "$separator\"$(basename "$file" .json)\":"
+    cat "$file"
+    separator=,
+  done >"$work/gathered"
+  echo '}' | cat "$work/gathered" - >"$out/.checks.json" && mv "$out/.checks.json" "$out/checks.json"
 }
+
+# Waits for all that was started, and records each as it ends.
+finish() {
+  local pid name status
+  while [ ${#running[@]} -gt 0 ]; do
+    sleep 0.5
+    gather_checks
+    for pid in "${!running[@]}"; do
+      kill -0 "$pid" 2>/dev/null && continue
+      wait "$pid"
+      status=$? name=${running[$pid]}
+      unset "running[$pid]"
+      [ ! -e "$work/$name.log" ] || cat "$work/$name.log" >>"$out/log.txt"
+      tail -n +"$((shown + 1))" "$out/log.txt" | tail -n 60
+      echo "== $name ended at $SECONDS s, with status $status" | tee -a "$out/log.txt"
+      shown=$(wc -l <"$out/log.txt")
+      if [ "$status" -ne 0 ] && [ "$SECONDS" -ge "$limit" ]; then
+        cut_short+=("$name")
+      elif [ "$status" -ne 0 ]; then
+        failed+=("$name")
+      fi
+    done
+  done
+  gather_checks
+}
+touch "$out/log.txt"
+shown=$(wc -l <"$out/log.txt")
 
 stage() {
-  within_limit "$@"
-  report "$1" $?
-}
-
-# Most of a check's time is compiling, on one core, so the families run side by side.
-declare -A checks
-start_checks() {
-  for preset in ${FAMILIES:-benchmark celeba ring mnist-mlp mnist-conditional mnist-gman photos translation text-to-image}; do
-    within_limit "check-$preset" "$python" -m fastmcl check "$preset" --device "$device" \
-      --json "$out/check-$preset.json" &
-    checks[$preset]=$!
-  done
-}
-
-finish_checks() {
-  for preset in "${!checks[@]}"; do
-    wait "${checks[$preset]}"
-    report "check-$preset" $?
-  done
+  start "$1" "$out/log.txt" "${@:2}"
+  finish
 }
 
 bench() {
-  local name=$1
-  shift
-  stage "$name" "$python" -m fastmcl bench "$@" --device "$device" --json "$out/$name.json"
+  stage "$1" "$python" -m fastmcl bench "${@:2}" --device "$device" --json "$out/$1.json"
 }
 
-tests() {
-  stage tests "$python" -m pytest -m gpu -n auto --maxprocesses 8 "$@"
+# The step leaves the op a fifth of the time, however slowly it compiles.
+headline() {
+  limit=$((limit * 4 / 5)) bench step-headline step --headline --rounds 2 --seconds 1
+  bench loss-headline loss --shape 64,128,8192,10,bf16 --shape 65536,65536,512,3,bf16 --rounds 2
 }
 
+start_check() {
+  start "check-$1" "$work/check-$1.log" "$python" -m fastmcl check "${@:2}" --device "$device" --json "$work/checks/$1.json"
+}
+
+# Most of a check's time is compiling, on one core, so the families run side by side.
+start_checks() {
+  local preset
+  for preset in ${FAMILIES:-benchmark celeba ring mnist-mlp mnist-conditional mnist-gman photos translation text-to-image}; do
+    OMP_NUM_THREADS=2 start_check "$preset" "$preset"
+  done
+  OMP_NUM_THREADS=2 start_check clipped-fp16 mnist --set engine.precision=fp16 --set generator.clip_norm=0.1 \
+    --set generator.lr_warmup=10 --set discriminator.weight_decay=0.01
+}
+
+start_tests() {
+  start tests "$work/tests.log" "$python" -m pytest -m gpu -n auto --maxprocesses 8 "$@"
+}
+
+# train FOLDER: where its runs go.
 train() {
   if [ -z "$data" ]; then
-    stage ring "$python" -m fastmcl train ring --device "$device" --resume "$out/ring"
+    stage ring "$python" -m fastmcl train ring --device "$device" --resume "$1/ring"
     data=$work/random.npy
     "$python" -c "import sys, numpy; numpy.save(sys.argv[1], numpy.random.randint(256, size=(4096, 64, 64, 3), dtype='u1'))" "$data"
   fi
   local run=("$python" -m fastmcl train benchmark --data "$data" --device "$device")
-  stage train "${run[@]}" --resume "$out/train" --steps "${STEPS:-6000}"
-  local began=$SECONDS
-  stage warm-start "${run[@]}" --out "$work/warm" --steps 1
-  echo "a run of one step with a warm compile cache took $((SECONDS - began)) s" | tee -a "$out/warm-start.log"
+  stage train "${run[@]}" --resume "$1/train" --steps "${STEPS:-6000}"
+  stage one-step-from-a-warm-cache "${run[@]}" --out "$work/warm" --steps 1
 }
 
 case $part in
   all)
+    headline
     start_checks
-    tests tests/op tests/layers
-    finish_checks
-    train
-    bench loss-headline loss --shape 64,128,8192,10,bf16 --shape 65536,65536,512,3,bf16 --rounds 2
-    bench step-headline step --column mcl --row "eager fp32" --row fastmcl --rounds 2
+    start_tests tests/op tests/layers
+    finish
+    train "$work"
     ;;
-  check) start_checks; finish_checks ;;
-  tests) tests tests/op tests/layers tests/training tests/bench ;;
-  train) train ;;
+  headline) headline ;;
+  check) start_checks; finish ;;
+  tests) start_tests tests/op tests/layers tests/training tests/bench; finish ;;
+  train) train "$out" ;;
+  tune) stage tune "$python" bench/tune_kernels.py "$out/launch_settings.json" --seconds $(((limit - SECONDS) * 9 / 10)) ;;
   ablate) bench ablate step --ablate --rounds 2 ;;
   loss | scaling) bench "$part" "$part" ;;
   step) bench step step --column one-head --column mcl --rounds 2 --profile --trace "$out/trace.json" ;;
@@ -114,5 +157,7 @@ case $part in
   *) echo "unknown part: $part" >&2; exit 2 ;;
 esac
 
-[ ${#failed[@]} -eq 0 ] || { printf 'failed: %s\n' "${failed[@]}"; exit 1; }
+[ ${#cut_short[@]} -eq 0 ] || echo "cut short (a PART run alone has more time): ${cut_short[*]}"
+[ ${#failed[@]} -eq 0 ] || { echo "failed: ${failed[*]}"; exit 1; }
+[ ${#cut_short[@]} -eq 0 ] || exit 3
 echo "passed in $SECONDS s"
