@@ -74,8 +74,9 @@ def mismatches(run, plain_run, tolerance=TOLERANCE):
     return {key: error for key, error in found.items() if error > tolerance}
 
 
+PAIRS = {"train.batch": 2, "train.latent_batch": 2}
 FAMILIES = {
-    "stylegan2": ("photos", EVERYTHING | {"penalty.path_length_every": 2, "model.conditional": True}),
+    "stylegan2": ("photos", EVERYTHING | {"penalty.path_length_every": 2, "model.conditional": True} | PAIRS),
     "drit": ("translation", {}),
     "stackgan": ("text-to-image", {}),
     "dcgan with classes and R1": ("mnist-conditional", EVERYTHING),

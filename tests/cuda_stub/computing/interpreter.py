@@ -73,6 +73,8 @@ def _launch(executor, *args, **options):
 
 def install():
     np.seterr(all="ignore")  # Masked lanes hold anything.
+    # The checks assert nothing outside debug mode, and triple the cost of integer arithmetic.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
     InterpreterBuilder.binary_op, InterpreterBuilder.create_atomic_rmw = _binary_op, _atomic
     interpreter.GridExecutor.__call__ = _launch
