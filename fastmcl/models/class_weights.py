@@ -78,7 +78,8 @@ class ClassChange:
         weights = {key: own[key].clone() for key in layout}
         added = [position for position in range(self.new_count) if position not in moves]
         for key, axes in layout.items():
-            if [axis[:3] for axis in axes] == [(0, 1, 0)] and own[key].ndim == 2 and own[key].is_floating_point():
+            is_table = [axis[:3] for axis in axes] == [(0, 1, 0)] and own[key].ndim == 2
+            if is_table and own[key].is_floating_point() and spare[key].shape[1] == own[key].shape[1]:
                 distances = torch.cdist(spare[key], trained[key][: self.old_count]).amin(1)
                 weights[key][added] = spare[key][distances.argsort(descending=True, stable=True)[: len(added)]]
         return weights

@@ -74,6 +74,10 @@ def _watched(section: Section, name: str, read: set[str], **replaced: Any) -> Se
     return Watched.model_construct(**dict(section) | replaced)
 
 
+def _was_read(key: str, read: set[str]) -> bool:
+    return key in read or any(key.startswith(table) for table in read if table.endswith("."))
+
+
 def _is_built_in(code: Any) -> bool:
     return getattr(code, "__module__", "").startswith("fastmcl.")
 
@@ -91,7 +95,7 @@ def _build_and_check_settings(config: Config, shapes: Shapes, given: Collection[
         read.add(OPTIONS)  # Its recipe may read them.
     for key, value in config.flat().items():
         is_asked_for = key in given and value != DEFAULTS.get(key) and key not in ALWAYS_ALLOWED
-        if is_asked_for and key.startswith(("model.", "stylegan2.")) and not {key, key.rpartition(".")[0] + "."} & read:
+        if is_asked_for and key.startswith(("model.", "stylegan2.")) and not _was_read(key, read):
             options = sorted(name for name in read if name.startswith(OPTIONS) and name != OPTIONS)
             hint = f". It reads {', '.join(options)}" if options and key.startswith(OPTIONS) else ""
             raise UserError(f"the model {task.family.name} does not read {key}, so it would change nothing{hint}")
@@ -111,21 +115,20 @@ def _check_spectral_norm(body: nn.Module, kind: str) -> None:
         )
 
 
-def _furthest(generator: nn.Module, inputs: list[Tensor], goal: float, direction: int) -> float:
-    """How far its output goes towards `goal`, when all of its weights are pushed that way by ever larger steps."""
-    weights = [weight.requires_grad_() for weight in generator.parameters() if weight.is_floating_point()]
-    start, furthest = [weight.detach().clone() for weight in weights], -torch.inf
+def _pushed(generator: nn.Module, inputs: list[Tensor], goal: float, direction: int, scale: float) -> float:
+    """How far the output gets towards `goal`, as weights that start at this multiple take ever larger steps that way."""
+    weights = {
+        key: (scale * x.detach()).requires_grad_() for key, x in generator.named_parameters() if x.is_floating_point()
+    }
+    furthest = -torch.inf
     for push in range(PUSHES):
-        extreme = (direction * generator(*inputs)).max()
-        if not (extreme.requires_grad and extreme < direction * goal):  # Also if it overflows, which shows nothing.
-            furthest = direction * goal
-            break
+        extreme = (direction * torch.func.functional_call(generator, weights, tuple(inputs))).max()
+        if not (extreme.requires_grad and extreme < direction * goal):  # An overflow shows nothing against it either.
+            return goal
         furthest = max(furthest, extreme.item())
-        gradients = torch.autograd.grad(extreme, weights, materialize_grads=True)
-        for weight, gradient in zip(weights, gradients, strict=True):
+        gradients = torch.autograd.grad(extreme, list(weights.values()), materialize_grads=True)
+        for weight, gradient in zip(weights.values(), gradients, strict=True):
             weight.data += FIRST_PUSH * PUSH_GROWTH**push * gradient.sign()
-    for weight, first in zip(weights, start, strict=True):
-        weight.data.copy_(first)
     return direction * furthest
 
 
@@ -141,7 +144,9 @@ def _check_range(config: Config, shapes: Shapes, samples: Samples, generator: nn
     noise, *conditions = example_inputs(task_for(config), shapes)
     inputs, margin = [torch.randn(8, noise.shape[1]), *(x[[0] * 8] for x in conditions)], (1 - REACH) * (high - low) / 2
     for goal, direction in ((low + margin, -1), (high - margin, 1)):
-        if (furthest := _furthest(generator, inputs, goal, direction)) != goal:
+        furthest = _pushed(generator, inputs, goal, direction, 1.0)
+        # Smaller weights free an output that starts on a clamp, where it has no gradient.
+        if furthest != goal and _pushed(generator, inputs, goal, direction, 0.1) != goal:
             raise UserError(
                 f"the generator of {config.model.kind} cannot go {'above' if direction > 0 else 'below'} "
                 f"{furthest + 0:.2f}, but {what}, not in a sigmoid, a ReLU or the like"
