@@ -12,7 +12,8 @@ from torch.nn.functional import linear, rms_norm
 from fastmcl.config_files import build_config
 from fastmcl.data.shapes import Shapes
 from fastmcl.errors import UserError
-from fastmcl.models.equalised import TAPS, activate
+from fastmcl.layers.low_pass import TAPS
+from fastmcl.models.equalised import activate
 from fastmcl.models.stylegan2 import MAPPING_LR_MULTIPLIER, channels_by_side
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.nvidia_pickle import PickledModule, Refused, read_modules

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from fastmcl.config import Config
-from fastmcl.config.values import Section
 from fastmcl.config_files import DEFAULTS, OPTIONS
 from fastmcl.data.load import Samples, spread
 from fastmcl.data.shapes import Shapes
 from fastmcl.data.units import PointUnits
 from fastmcl.errors import UserError
+from fastmcl.models.registry import Family
 from fastmcl.tasks.networks import build_networks, example_inputs, is_spectrally_normalised
 from fastmcl.tasks.task import Networks, task_for
+from fastmcl.training.own_task import recording_section
 
 ALWAYS_ALLOWED = (
     "model.kind", "model.heads", "model.width", "model.latent", "model.conditional", "model.spectral_norm",
@@ -65,38 +66,25 @@ class _WatchedOptions(dict[str, Any]):
         return copy.deepcopy(dict(self.items()))
 
 
-def _watched(section: Section, name: str, read: set[str], **replaced: Any) -> Section:
-    class Watched(type(section)):  # type: ignore[misc]
-        def __getattribute__(self, key: str) -> Any:
-            read.add(f"{name}." if key == "__dict__" else f"{name}.{key}")  # `model_dump` reads them all.
-            return super().__getattribute__(key)
-
-    return Watched.model_construct(**dict(section) | replaced)
-
-
-def _was_read(key: str, read: set[str]) -> bool:
-    return key in read or any(key.startswith(table) for table in read if table.endswith("."))
-
-
-def _is_built_in(code: Any) -> bool:
-    return getattr(code, "__module__", "").startswith("fastmcl.")
+def _is_built_in(family: Family) -> bool:
+    return getattr(family.build, "__module__", "").startswith("fastmcl.")
 
 
 def _build_and_check_settings(config: Config, shapes: Shapes, given: Collection[str]) -> Networks:
     read: set[str] = set()
-    model = _watched(config.model, "model", read, options=_WatchedOptions(config.model.options, read))
-    task = task_for(
-        config.model_copy(update={"model": model, "stylegan2": _watched(config.stylegan2, "stylegan2", read)})
-    )
+    model = recording_section("model", config.model, read, options=_WatchedOptions(config.model.options, read))
+    stylegan2 = recording_section("stylegan2", config.stylegan2, read)
+    task = task_for(config.model_copy(update={"model": model, "stylegan2": stylegan2}))
     read.clear()
-    with torch.device("meta" if _is_built_in(task.family.build) else "cpu"):
+    with torch.device("meta" if _is_built_in(task.family) else "cpu"):
         networks = build_networks(task, shapes)
-    if not _is_built_in(type(task)):
-        read.add(OPTIONS)  # Its recipe may read them.
+    was_dumped = all(f"model.{key}" in read for key in type(config.model).model_fields)
+    reads_every_option = OPTIONS in read or was_dumped or not task.is_built_in  # A user's recipe may read them later.
     for key, value in config.flat().items():
         is_asked_for = key in given and value != DEFAULTS.get(key) and key not in ALWAYS_ALLOWED
-        if is_asked_for and key.startswith(("model.", "stylegan2.")) and not _was_read(key, read):
-            options = sorted(name for name in read if name.startswith(OPTIONS) and name != OPTIONS)
+        is_read = key in read or (key.startswith(OPTIONS) and reads_every_option)
+        if key.startswith(("model.", "stylegan2.")) and is_asked_for and not is_read:
+            options = sorted(name for name in read if name.startswith(OPTIONS))
             hint = f". It reads {', '.join(options)}" if options and key.startswith(OPTIONS) else ""
             raise UserError(f"the model {task.family.name} does not read {key}, so it would change nothing{hint}")
     return networks
@@ -116,7 +104,7 @@ def _check_spectral_norm(body: nn.Module, kind: str) -> None:
 
 
 def _pushed(generator: nn.Module, inputs: list[Tensor], goal: float, direction: int, scale: float) -> float:
-    """How far the output gets towards `goal`, as weights that start at this multiple take ever larger steps that way."""
+    """How far the output gets towards `goal`, as its weights, times `scale`, take ever larger steps that way."""
     weights = {
         key: (scale * x.detach()).requires_grad_() for key, x in generator.named_parameters() if x.is_floating_point()
     }
@@ -155,12 +143,14 @@ def _check_range(config: Config, shapes: Shapes, samples: Samples, generator: nn
 
 def check_new_networks(config: Config, shapes: Shapes, samples: Samples, given: Collection[str]) -> None:
     """`given` names the settings that came from the user, and not from a preset."""
+    if "train.wrong_labels" in given and config.train.wrong_labels and not config.model.conditional:
+        raise UserError("train.wrong_labels needs model.conditional")
     networks, task = _build_and_check_settings(config, shapes, given), task_for(config)
     if config.model.spectral_norm:
         for name, network in networks.items():
             if name.startswith("discriminator"):
                 _check_spectral_norm(network, config.model.kind)
-    if not _is_built_in(task.family.build) and task.condition in (None, "class"):
+    if not _is_built_in(task.family) and task.condition in (None, "class"):
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
             _check_range(config, shapes, samples, networks["generator"])
