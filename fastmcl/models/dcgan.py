@@ -111,7 +111,7 @@ def _discriminator(spec: ModelSpec) -> nn.Module:
 @register_model(
     "dcgan",
     sizes=GridSizes(16, 256),
-    settings=("model.conditional", "model.spectral_norm", "penalty.generator_lcnn", "train.recipe"),
+    settings=("engine.sub_pixel", "model.conditional", "model.spectral_norm", "penalty.generator_lcnn", "train.recipe"),
     tuned=True,
     discriminator=_discriminator,
 )
