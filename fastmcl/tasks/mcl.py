@@ -35,6 +35,7 @@ class MclGan(Adversarial):
         self.body, self.head = self.networks["discriminator"], self.networks["head"]
         self.conditional, self.assign_by_label = context.config.model.conditional, context.config.train.assign_by_label
         self.joint_batch = context.joint_batch and getattr(self.body, "takes_joint_batch", False)
+        self.wrong_labels = context.config.train.wrong_labels if self.conditional else 0.0
         self.reuses_fakes = bool(context.config.train.reuse_fakes) and not _forbids_reuse(context.config)
 
     def classes(self, count: int, labels: Tensor | None) -> tuple[Tensor, ...]:
@@ -59,16 +60,22 @@ class MclGan(Adversarial):
     ) -> tuple[Tensor, Statistics]:
         """`source` is noise, or the fakes themselves when they are reused."""
         balance_scale, lcnn_scale = self.scales(step)
-        real_inputs = self.seen(self.real(real)), *self.classes(len(real), labels)
+        wrong, shown_labels = min(math.ceil(self.wrong_labels * len(real)), len(real) // 2), labels
+        if wrong and labels is not None:  # Classes from the batch keep their frequencies, so no rare one is swamped.
+            shown_labels = torch.cat([labels[-wrong:], labels[wrong:]])
+        real_inputs = self.seen(self.real(real)), *self.classes(len(real), shown_labels)
         fake = source if self.reuses_fakes else self.fakes(source, labels)
         fake_inputs = self.seen(fake), *self.classes(len(fake), labels)
         real_features, fake_features = self.features(real_inputs, fake_inputs)
+        rejected = fake_features
+        if wrong:
+            rejected, real_features = torch.cat([fake_features, real_features[:wrong]]), real_features[wrong:]
         output = self.head.discriminator_loss(
             real_features,
-            fake_features,
+            rejected,
             balance_scale=balance_scale,
             lcnn_scale=lcnn_scale,
-            labels=labels if self.assign_by_label else None,
+            labels=labels[wrong:] if self.assign_by_label and labels is not None else None,
         )
         return output.loss, statistics(output) | self.adapt_augmentation(self.head, real_features, fake_features)
 
