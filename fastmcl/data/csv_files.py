@@ -67,7 +67,8 @@ class CsvFile:
         self.path, self._settings = path, settings
         with reading(path), path.open("rb") as file:
             comment, rows = csv_table(as_text(file))
-            start = [[cell.strip() for cell in row] for _, row in itertools.islice(rows, 1000)]
+            start = [row for _, row in itertools.islice(rows, 1000)]
+        start[:2] = ([cell.strip() for cell in row] for row in start[:2])
         self._has_header = bool(start) and _is_header(start[0], start[min(1, len(start) - 1)])
         if len(start) == self._has_header:
             raise UserError(f"{path} holds no points")
@@ -75,7 +76,7 @@ class CsvFile:
         self.first_row = start[self._has_header]
         self.columns = self._coordinates()
         # 1,250 alone could be a thousand and more, so another number must show that the comma is a decimal mark.
-        cells = (cell for row in start[self._has_header :] if "," in "".join(row) for cell in self._chosen(row))
+        cells = (cell.strip() for row in start[self._has_header :] if "," in "".join(row) for cell in self._chosen(row))
         self._decimal_comma = not all(_THOUSANDS.fullmatch(cell) for cell in cells if "," in cell and not is_text(cell))
         self.label_column: int | None = None
         self.label_cells: list[str] = []

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from fastmcl.errors import UserError
@@ -18,7 +19,7 @@ def _own_names(dataset: Any, label_key: str | None) -> Sequence[str] | None:
     if names is None and isinstance(numbers, Mapping) and set(numbers.values()) == set(range(len(numbers))):
         names = sorted(numbers, key=numbers.__getitem__)
     names = getattr(dataset, "classes", None) if names is None else names
-    names = names.tolist() if hasattr(names, "tolist") else names
+    names = names.tolist() if isinstance(names, np.ndarray) else names
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         return None
     if all(name.startswith(f"{number} - ") for number, name in enumerate(names)):  # MNIST's "7 - seven" is 7.

@@ -16,7 +16,7 @@ from fastmcl.config.data import DataSettings
 from fastmcl.data.account import MAX_NAMED, Account, counted, some, tally
 from fastmcl.data.array_files import write_npy_header as write_npy_header
 from fastmcl.data.crop_loss import CropLoss
-from fastmcl.data.frame import Frame
+from fastmcl.data.frame import Frame, can_frame_together, framed_together
 from fastmcl.data.picture_formats import UnreadablePicture
 from fastmcl.data.pictures import FIRST_FRAME, Decoded, decode_picture
 from fastmcl.data.ranges import BYTES, SENSOR_WHITES, Extent, Ranges, to_bytes
@@ -167,20 +167,23 @@ class Decoding:
             raise UserError(f"none of the images could be read:{listed}")
         check_skipped(len(reasons), count, self._max_skipped, "cannot be read", reasons)
 
-    def _copy_blocks(self, file: BinaryIO, kept: np.ndarray, extent: Extent) -> bool:
-        """An array that has the frame's shape already needs no work on each image. Return whether it is one."""
-        blocks = None if self._frame.keeps_alpha else self._source.blocks()
-        if blocks is None or (first := next(blocks)).shape[1:] != self._frame.shape:
+    def _in_blocks(self, file: BinaryIO, kept: np.ndarray, extent: Extent) -> bool:
+        """Python's work on each small image of an array costs more than its pixels. Return whether it is one."""
+        blocks = self._source.blocks()
+        if blocks is None or not can_frame_together((first := next(blocks)).shape[1:], self._frame):
             return False
-        done = 0
+        done, length = 0, max(1, CHUNK_BYTES // math.prod(self._frame.shape))
         for block in itertools.chain([first], blocks):
-            rows = kept[done : done + len(block)]
-            pixels = to_bytes(block if rows.all() else block[rows], self._ranges.of(extent.kind))
-            file.write(np.ascontiguousarray(pixels).data)
-            done += len(block)
-            self._progress(done, self.count)
+            for part in np.split(block, range(length, len(block), length)):
+                rows, done = kept[done : done + len(part)], done + len(part)
+                if rows.any():
+                    changes: list[str] = []
+                    pixels = to_bytes(part if rows.all() else part[rows], self._ranges.of(extent.kind))
+                    file.write(np.ascontiguousarray(framed_together(pixels, self._frame, changes)).data)
+                    self._changes.update(dict.fromkeys(changes, len(pixels)))
+                self._progress(done, self.count)
         self._extents[extent.kind], self._holders[extent.kind] = extent, kept
-        self._crop_loss.add(self._frame.width / self._frame.height)
+        self._crop_loss.add(first.shape[2] / first.shape[1])
         return True
 
     def _settle_ranges(self) -> np.ndarray:
@@ -208,7 +211,7 @@ class Decoding:
         shape = self._frame.shape
         write_npy_header(file, (0, *shape))
         start = file.tell()
-        if not (extent and self._copy_blocks(file, kept, extent)):
+        if not (extent and self._in_blocks(file, kept, extent)):
             self._first_pass(file, kept)
         kept[list(self._skipped)] = False
         if (again := self._settle_ranges()).any():

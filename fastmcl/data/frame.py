@@ -10,6 +10,8 @@ from fastmcl.config.data import DataSettings, Fit, Resample, Size, height_and_wi
 HIDDEN_COLOUR = 128
 """Under a clear pixel. Files keep anything there, and the discriminator must not judge what nobody can see."""
 FILTERS = {"lanczos": Image.Resampling.LANCZOS, "nearest": Image.Resampling.NEAREST}
+MAX_SIDE_TOGETHER = 64
+"""Larger images are resized sooner one by one, on every core."""
 
 Box = tuple[int, int, int, int]
 
@@ -114,3 +116,47 @@ def framed(image: Image.Image, frame: Frame, background: str, changes: list[str]
     if frame.keeps_alpha:
         pixels[pixels[..., 3] == 0, :3] = HIDDEN_COLOUR
     return pixels
+
+
+def _as_one_tall_image(images: np.ndarray) -> Image.Image:
+    rows = images.reshape(-1, *images.shape[2:])
+    return Image.fromarray(rows[..., 0] if rows.shape[2] == 1 else rows)
+
+
+def _resized_across(images: np.ndarray, width: int, left: int, right: int) -> np.ndarray:
+    """Each row is resized on its own, so all the images can be one tall one."""
+    tall = _as_one_tall_image(images)
+    resized = _resized(tall, (width, tall.height), (left, 0, right, tall.height), "lanczos")
+    return np.asarray(resized).reshape(*images.shape[:2], width, -1)
+
+
+def framed_together(images: np.ndarray, frame: Frame, changes: list[str]) -> np.ndarray:
+    """`framed` for opaque uint8 NHWC images, all at once."""
+    count, height, width, channels = images.shape
+    if not images.flags.c_contiguous:  # From NCHW, this is twice as fast as numpy's own copy.
+        images = np.stack([images[..., channel] for channel in range(channels)], axis=-1)
+    if channels != frame.channels:
+        converted = _in_colours_of(frame, _as_one_tall_image(images), changes)
+        images = np.asarray(converted).reshape(count, height, width, frame.channels)
+    (left, top, right, bottom), filled = _place(frame, (width, height), changes)
+    if images.shape[1:] == frame.shape:
+        return images
+    across = _resized_across(images, _size_of(filled)[0], left, right)
+    down = _resized_across(across.swapaxes(1, 2), _size_of(filled)[1], top, bottom).swapaxes(1, 2)
+    canvas = np.zeros((count, *frame.shape), np.uint8)
+    canvas[:, filled[1] : filled[3], filled[0] : filled[2]] = down
+    return canvas
+
+
+def can_frame_together(shape: tuple[int, ...], frame: Frame) -> bool:
+    """Whether `framed_together` gives exactly what `framed` does for HWC images of this shape, and sooner."""
+    if shape[2] == 4 or frame.keeps_alpha:
+        return False
+    if shape[:2] == frame.shape[:2]:
+        return True
+    if max(*shape[:2], frame.height, frame.width) > MAX_SIDE_TOGETHER or frame.resample != "lanczos":
+        return False
+    # For some shapes Pillow resizes down and then across, which rounds otherwise. Its rule differs by version.
+    noise = np.random.default_rng(0).integers(0, 256, (32, *shape), np.uint8)
+    each = [framed(_as_one_tall_image(image[None]), frame, "black", []) for image in noise]
+    return np.array_equal(framed_together(noise, frame, []), each)

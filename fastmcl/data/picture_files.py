@@ -2,7 +2,6 @@
 
 import io
 import posixpath
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -54,12 +53,12 @@ class PictureFiles(Source):
         stacks, is_whole = {}, True
         for name, opener in zip(names, self._container.openers(names), strict=True):
             try:
-                with opener() as file, warnings.catch_warnings(action="ignore"):
+                with opener() as file:
                     if (offsets := page_offsets(file)) != [WHOLE_FILE]:
                         stacks[name] = offsets
-            except Exception as error:  # Decoding will name the damage, which tifffile reports with many types.
+            except OSError as error:  # Decoding will name it.
                 stop_at_passing_fault(error, name)
-                is_whole &= not isinstance(error, OSError)
+                is_whole = False
         return {"stacks": stacks, "is_whole": is_whole}
 
     @cached_property

@@ -48,16 +48,6 @@ def _explained() -> Iterator[None]:
         raise UnreadablePicture(str(error).strip() or type(error).__name__) from error
 
 
-@contextmanager
-def opened(file: BinaryIO) -> Iterator[ImageFile.ImageFile]:
-    """Whatever fails inside the block is an UnreadablePicture."""
-    Image.init()
-    with _explained(), Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise UnreadablePicture(f"refused: {image.width}×{image.height} pixels is {_PAST_LIMIT}")
-        yield image
-
-
 def _raw_mode(tile: ImageFile._Tile) -> object:
     return tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args
 
@@ -70,6 +60,7 @@ def is_deep_colour(image: ImageFile.ImageFile) -> bool:
 def low_bytes(file: BinaryIO) -> np.ndarray:
     """The bytes that Pillow drops from 16-bit colour. It keeps them instead if told that the byte order is reversed."""
     with opened(file) as image:
+        assert isinstance(image, ImageFile.ImageFile)
         for index, tile in enumerate(image.tile):
             mode = _OTHER_BYTE[str(_raw_mode(tile))]
             image.tile[index] = tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
@@ -94,14 +85,14 @@ def _read_npy(file: BinaryIO) -> np.ndarray:
     return _numbers(as_hwc(np.lib.format.read_array(file, allow_pickle=False)))
 
 
-def _pillow_reads_tiff(file: BinaryIO) -> bool:
+def _pillow_tiff(file: BinaryIO) -> ImageFile.ImageFile | None:
     """It has no mode for float colour or for 64 bits, and garbles deep colour that is stored plane by plane."""
     try:
         image = TiffImagePlugin.TiffImageFile(file)
     except SyntaxError:
-        return False
+        return None
     is_planar = image.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
-    return not (is_planar and image.mode == "RGB" and image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] > 8)
+    return None if is_planar and image.mode == "RGB" and image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] > 8 else image
 
 
 def _read_tiff(file: BinaryIO) -> np.ndarray:
@@ -115,12 +106,29 @@ def _read_tiff(file: BinaryIO) -> np.ndarray:
         return _numbers(picture_layout(page.shape)(page.asarray()))
 
 
-def levels_only(file: BinaryIO) -> np.ndarray | None:
-    """The HWC values of a .npy, or of a TIFF that Pillow cannot read. None for any other file."""
+def _open(file: BinaryIO) -> ImageFile.ImageFile | np.ndarray:
+    file.seek(0)
+    start = file.read(6)
+    file.seek(0)
+    if start == np.lib.format.MAGIC_PREFIX:
+        return _read_npy(file)
+    if start.startswith(TIFF_SIGNATURES):
+        return _pillow_tiff(file) or _read_tiff(file)
+    Image.init()
+    return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+
+
+@contextmanager
+def opened(file: BinaryIO) -> Iterator[ImageFile.ImageFile | np.ndarray]:
+    """The image, or the HWC values of a .npy or of a TIFF that Pillow cannot read.
+
+    Whatever fails inside the block is an UnreadablePicture.
+    """
     with _explained():
-        file.seek(0)
-        start = file.read(6)
-        file.seek(0)
-        if start == np.lib.format.MAGIC_PREFIX:
-            return _read_npy(file)
-        return _read_tiff(file) if start.startswith(TIFF_SIGNATURES) and not _pillow_reads_tiff(file) else None
+        if isinstance(image := _open(file), np.ndarray):
+            yield image
+            return
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UnreadablePicture(f"refused: {image.width}×{image.height} pixels is {_PAST_LIMIT}")
+            yield image

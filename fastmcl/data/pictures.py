@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from fastmcl.data.frame import Frame, framed
-from fastmcl.data.picture_formats import UnreadablePicture, is_deep_colour, levels_only, low_bytes, opened
+from fastmcl.data.picture_formats import UnreadablePicture, is_deep_colour, low_bytes, opened
 from fastmcl.data.ranges import SIXTEEN_BITS, Extent, Ranges, to_bytes
 from fastmcl.data.tiff_pages import TiffPage
 
@@ -129,9 +129,9 @@ def picture_shape(picture: BinaryIO | np.ndarray) -> tuple[int, ...]:
     """Height, width and channels."""
     if isinstance(picture, np.ndarray):
         return picture.shape
-    if (levels := levels_only(picture)) is not None:
-        return levels.shape
     with opened(picture) as image:
+        if isinstance(image, np.ndarray):
+            return image.shape
         return image.height, image.width, 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
@@ -139,9 +139,9 @@ def decode_picture(picture: BinaryIO | np.ndarray, frame: Frame, ranges: Ranges)
     """A file as a viewer shows it, or an HWC array, fitted to the frame."""
     if isinstance(picture, np.ndarray):
         return _decode_levels(picture, frame, ranges)
-    if (levels := levels_only(picture)) is not None:
-        return _decode_levels(levels, frame, ranges)
     with opened(picture) as stored:
+        if isinstance(stored, np.ndarray):
+            return _decode_levels(stored, frame, ranges)
         # A camera's JPEG (MPO) holds previews, depth or gain maps of the one photo.
         is_one = isinstance(picture, TiffPage) or stored.format == "MPO" or not getattr(stored, "is_animated", False)
         changes = [] if is_one else [FIRST_FRAME]

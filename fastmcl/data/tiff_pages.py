@@ -1,29 +1,66 @@
 """The pages of a TIFF stack, each as a file of its own."""
 
+import os
+import re
 import struct
+from contextlib import suppress
 from typing import Any, BinaryIO
-
-import tifffile
 
 from fastmcl.data.picture_formats import TIFF_SIGNATURES, UnreadablePicture
 
 WHOLE_FILE, BROKEN_OFF = 0, -1
-_PREVIEW_OR_MASK = tifffile.FILETYPE.REDUCEDIMAGE | tifffile.FILETYPE.MASK
+_SUBFILE_TYPE, _DESCRIPTION = 254, 270
+_PREVIEW_OR_MASK = 0b101
+_MAX_TAGS = 4096
+
+
+class _Layout:
+    """The byte order and the sizes of a TIFF's fields. A BigTIFF's are wider."""
+
+    def __init__(self, start: bytes) -> None:
+        order, is_big = "<" if start.startswith(b"II") else ">", b"+" in start[:4]
+        self.first_pointer = 8 if is_big else 4
+        self.pointer, self.count = (struct.Struct(order + code) for code in ("QQ" if is_big else "IH"))
+        self.tag = struct.Struct(order + ("HHQ8s" if is_big else "HHI4s"))
+        self.long = struct.Struct(order + "I")
+
+
+def _read(file: BinaryIO, field: struct.Struct) -> int:
+    return field.unpack(file.read(field.size))[0]
+
+
+def _imagej_pages(file: BinaryIO, offset: int) -> int:
+    """ImageJ gives a stack past 4 GB a directory for its first page only, and the count in the description."""
+    file.seek(offset)
+    found = re.match(rb"ImageJ=[^\n]*\nimages=(\d+)", file.read(64))
+    return int(found[1]) if found else 0
 
 
 def page_offsets(file: BinaryIO) -> list[int]:
-    """Where each page begins, without thumbnails and masks. BROKEN_OFF stands for those that cannot be reached."""
-    if not file.read(4).startswith(TIFF_SIGNATURES):
+    """Where each page begins, without thumbnails and masks. BROKEN_OFF stands for those that cannot be reached.
+
+    Pillow and tifffile both take a damaged link between two pages for the end.
+    """
+    if not (start := file.read(4)).startswith(TIFF_SIGNATURES):
         return [WHOLE_FILE]
-    file.seek(0)
-    with tifffile.TiffFile(file, name="picture") as tiff:
-        pages = [(page.offset, page.aspage().subfiletype) for page in tiff.pages]
-        file.seek(tiff.pages.next_page_offset or 0)
-        # tifffile stops without a word at a damaged page. ImageJ gives a stack past 4 GB only its first.
-        is_cut = any(file.read(tiff.tiff.offsetsize)) or (tiff.imagej_metadata or {}).get("images", 0) > len(pages)
-    if len(pages) <= 1 and not is_cut:
+    layout, size, stated = _Layout(start), file.seek(0, os.SEEK_END), 0
+    kinds: dict[int, int] = {}
+    offset = BROKEN_OFF
+    with suppress(struct.error):
+        file.seek(layout.first_pointer)
+        offset = _read(file, layout.pointer)
+        while 0 < offset < size and offset not in kinds:
+            file.seek(offset)
+            content = file.read(min(_read(file, layout.count), _MAX_TAGS) * layout.tag.size)
+            tags = {tag: value for tag, _, _, value in layout.tag.iter_unpack(content)}
+            following = _read(file, layout.pointer)
+            if not kinds and _DESCRIPTION in tags:
+                stated = _imagej_pages(file, min(layout.pointer.unpack(tags[_DESCRIPTION])[0], size))
+            kinds[offset], offset = layout.long.unpack_from(tags.get(_SUBFILE_TYPE, bytes(4)))[0], following
+    is_cut = (offset != 0 and offset not in kinds) or stated > len(kinds)
+    if not kinds or (len(kinds) == 1 and not is_cut):
         return [WHOLE_FILE]
-    offsets = [offset for offset, kind in pages if not kind & _PREVIEW_OR_MASK] or [offset for offset, _ in pages[:1]]
+    offsets = [offset for offset, kind in kinds.items() if not kind & _PREVIEW_OR_MASK] or list(kinds)[:1]
     return [*offsets, BROKEN_OFF] if is_cut else offsets
 
 
@@ -36,10 +73,8 @@ class TiffPage:
             file.close()
             raise UnreadablePicture("this page and any after it cannot be reached")
         start = file.read(8)
-        order, is_big = "<" if start.startswith(b"II") else ">", b"+" in start[:4]
-        self._header = (
-            start + struct.pack(f"{order}Q", offset) if is_big else start[:4] + struct.pack(f"{order}I", offset)
-        )
+        layout = _Layout(start)
+        self._header = start[: layout.first_pointer] + layout.pointer.pack(offset)
         file.seek(0)
 
     def read(self, size: int = -1) -> bytes:

@@ -14,7 +14,7 @@ from PIL import Image
 from fastmcl.config.data import DataSettings
 from fastmcl.data.cache import cache_folder
 from fastmcl.data.datasets import store_dataset
-from fastmcl.data.frame import Frame
+from fastmcl.data.frame import Frame, can_frame_together, framed_together
 from fastmcl.data.load import load_images, load_like
 from fastmcl.data.pictures import decode_picture
 from fastmcl.data.ranges import Ranges
@@ -177,3 +177,18 @@ def test_the_account_says_what_the_crop_discards_and_what_to_set(load, write):
 def test_pack_names_a_mistake(fastmcl, write, arguments, message):
     write({"a.png": WIDE})
     assert message in fastmcl("pack", "set", "--out", "a.npy", *arguments, status=2).err
+
+
+@pytest.mark.parametrize("fit", ["crop", "pad", "stretch"])
+def test_small_images_are_fitted_together_exactly_as_one_by_one(fit):
+    rng = np.random.default_rng(0)
+    sizes = [(28, 28, 32, 32), (20, 32, 20, 20), (9, 9, 9, 9), *rng.integers(1, 65, (30, 4)).tolist()]
+    for height, width, *target in sizes:
+        images = rng.integers(0, 256, (3, rng.choice([1, 3]), height, width), np.uint8).transpose(0, 2, 3, 1)
+        frame, changes = Frame(*target, rng.choice([1, 3]), fit), []
+        if not can_frame_together(images.shape[1:], frame):
+            assert (height, width, *target) not in sizes[:3]
+            continue
+        each = [decode_picture(image, frame, Ranges()) for image in images]
+        assert np.array_equal(framed_together(images, frame, changes), [one.pixels for one in each])
+        assert changes == each[0].changes

@@ -225,3 +225,8 @@ def test_copies_go_only_to_the_chosen_cache(fastmcl, load):
         fastmcl("pack", path, "--size", 8, "--out", "out.npy", "--set", "data.cache=own")
     assert bytes(Path.cwd()) not in Path("out.npy").read_bytes()
     assert any(Path("own").iterdir()) and not any(Path(os.environ["FASTMCL_CACHE"]).iterdir())
+
+
+def test_an_imagej_stack_with_one_directory_is_not_taken_for_one_image(load):
+    tifffile.imwrite("a.tif", IMAGES, imagej=True, truncate=True)
+    assert "page 2: this page and any after it cannot be reached" in load("a.tif").notes[0]
