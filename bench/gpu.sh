@@ -116,7 +116,7 @@ start_checks() {
   for preset in ${FAMILIES:-benchmark celeba ring mnist-mlp mnist-conditional mnist-gman photos translation text-to-image}; do
     OMP_NUM_THREADS=2 start_check "$preset" "$preset"
   done
-  OMP_NUM_THREADS=2 start_check clipped-fp16 mnist --set engine.precision=fp16 --set generator.clip_norm=0.1 \
+  [ -n "${FAMILIES:-}" ] || OMP_NUM_THREADS=2 start_check clipped-fp16 mnist --set engine.precision=fp16 --set generator.clip_norm=0.1 \
     --set generator.lr_warmup=10 --set discriminator.weight_decay=0.01
 }
 

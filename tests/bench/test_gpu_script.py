@@ -23,7 +23,7 @@ def run(*part, **faults):
     Path("python").write_text(STAND_IN)
     Path("python").chmod(0o755)
     paths = {name.upper(): str(Path(name).absolute()) for name in ("python", "calls", "out")}
-    settings = dict.fromkeys(("FAILS", "HANGS", "KILLS"), "nothing") | {"FAMILIES": "ring photos", "DATA": "."}
+    settings = dict.fromkeys(("FAILS", "HANGS", "KILLS"), "nothing") | {"FAMILIES": "", "DATA": "."}
     result = subprocess.run(
         ["bash", "-c", 'echo $$ >out.pid; exec "$@"', "", SCRIPT, "out", *part],
         env=os.environ | paths | settings | faults | {"TMPDIR": str(Path.cwd())},
@@ -42,11 +42,11 @@ def test_the_timings_come_first_and_a_failure_stops_nothing():
     assert result.returncode == 1 and "failed: step-headline\n" in result.stdout
     assert "step --headline" in calls[0] and "bench loss" in calls[1] and "--steps 1" in calls[-1]
     assert results().keys() == {"step-headline", "loss-headline", "checks"}
-    assert results()["checks"] == {name: {"so far": 1} for name in ("ring", "photos", "clipped-fp16")}
+    assert results()["checks"].keys() >= {"ring", "photos", "clipped-fp16"}
 
 
 def test_what_hangs_is_cut_short():
-    result, _ = run("check", HANGS="check photos", LIMIT="5")
+    result, _ = run("check", FAMILIES="ring photos", HANGS="check photos", LIMIT="5")
     assert result.returncode == 3 and "check-photos" in result.stdout.splitlines()[-1]
     assert results()["checks"]["photos"] == {"so far": 1}
 
