@@ -15,9 +15,10 @@ WITHHELD = "(local path)"
 _LOCAL_PATH = re.compile(r"""(^|[\s=,;"'(]|:(?!//))(~[\w.-]*|\.\.?|[A-Za-z]:)?[/\\]+[^\s/\\]|^~[\w.-]*$|file://""")
 
 
-def _without_path(value: Any) -> Any:
+def without_path(value: Any) -> Any:
+    """For text, or a list, that may or may not name a file."""
     if isinstance(value, list):
-        return [_without_path(item) for item in value]
+        return [without_path(item) for item in value]
     return WITHHELD if isinstance(value, str) and _LOCAL_PATH.search(value) else value
 
 
@@ -30,7 +31,7 @@ def without_local_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
         elif key in PATH_KEYS:
             public[key] = value and WITHHELD
         elif key in NAME_OR_PATH_KEYS or key.startswith("model.options."):
-            public[key] = _without_path(value)
+            public[key] = without_path(value)
     return public
 
 

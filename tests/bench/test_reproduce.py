@@ -183,3 +183,30 @@ def test_the_docs_example_is_valid():
 def test_a_dry_run_shows_the_papers_figures_and_writes_nothing(fastmcl):
     out = fastmcl("reproduce", "lcnn-gan", "table-1", "--scale", "full", "--dry-run").out
     assert "7.68" in out and "runs: 21;" in out and list(Path().iterdir()) == []
+
+
+def test_the_results_name_no_path_and_a_stop_does_not_change_them(fastmcl, tmp_path, monkeypatch):
+    fastmcl("train", "ring", "--steps", 1, "--set", "model.width=4", "--out", "lovelace")
+    Path("lovelace.toml").write_text('base = "ring"')
+    Path("mine.toml").write_text(f"""
+        [quick]
+        scores = ["distance", "generator_loss"]
+        reduced = {{ seeds = 1, model.width = 4, train.steps = 6, eval.count = 20, eval.every = 3 }}
+        variants.tuned = {{ preset = "{tmp_path}/lovelace.toml", sweep.train.init_from = ["{tmp_path}/lovelace"] }}
+    """)
+    fastmcl("reproduce", "mine.toml", "quick", "--out", "whole")
+    assert not [path for path in Path("whole").glob("*/results.*") if "lovelace" in path.read_text()]
+    step = Engine.step
+
+    def stopping(engine):
+        step(engine)
+        if engine.steps_done == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Engine, "step", stopping)
+    for status in (75, 0):
+        fastmcl("reproduce", "mine.toml", "quick", "--out", "stopped", status=status)
+    whole, stopped = (results("mine-quick-reduced", out)["rows"][0] for out in ("whole", "stopped"))
+    assert whole["variant"] == "tuned, init_from = path 1"
+    assert stopped["runs"][0]["history"] == whole["runs"][0]["history"] and len(whole["runs"][0]["history"]) == 2
+    assert stopped["runs"][0]["scores"]["generator_loss"] == whole["runs"][0]["scores"]["generator_loss"]

@@ -22,7 +22,9 @@ def probe(trained):
     return trained.generator(*floats).quantile(torch.linspace(0, 1, 9)).tolist()
 
 
-@pytest.mark.parametrize(("version", "name"), [*((1, name) for name in NAMES), (2, "ring"), (2, "mnist-conditional")])
+@pytest.mark.parametrize(
+    ("version", "name"), [*((1, name) for name in NAMES), (2, "ring"), (2, "mnist-conditional"), (3, "ring")]
+)
 def test_it_opens_whole_gives_the_same_samples_and_trains_on(version, name):
     checkpoint = Checkpoint.load(RELEASED / f"format-{version}-{name}.safetensors")
     expected = checkpoint.scores["probe"]

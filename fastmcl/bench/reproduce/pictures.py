@@ -64,7 +64,7 @@ def _shares(run: Run, folder: RunFolder) -> bytes:
 
 
 def _losses(run: Run, folder: RunFolder) -> bytes:
-    records = folder.metrics()
+    records = [record for record in folder.metrics() if "discriminator.fake" in record]
     losses = [adversarial_losses(record) for record in records]
     lines = {LOGGED_NAMES[key]: [each[key] for each in losses] for key in losses[0]}
     return _chart([record["step"] for record in records], lines)

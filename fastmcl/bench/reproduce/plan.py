@@ -11,6 +11,7 @@ from typing import Any
 
 from fastmcl.bench.reproduce.experiments import Experiment, Experiments, Setup, Variant
 from fastmcl.config import Config, flatten
+from fastmcl.config.local_paths import without_local_paths
 from fastmcl.config_files import (
     DEFAULTS,
     awaiting_set_size,
@@ -96,7 +97,11 @@ def _swept(label: str, variant: Variant) -> Iterator[tuple[str, dict[str, Any]]]
     sweep = flatten(variant.sweep)
     for values in product(*sweep.values()):
         chosen = dict(zip(sweep, values, strict=True))
-        suffix = "".join(f", {key.split('.')[-1]} = {toml_value(value)}" for key, value in chosen.items())
+        shown = {
+            key: f"path {sweep[key].index(chosen[key]) + 1}" if value != chosen[key] else value
+            for key, value in without_local_paths(chosen).items()
+        }
+        suffix = "".join(f", {key.split('.')[-1]} = {toml_value(value)}" for key, value in shown.items())
         yield label + suffix.replace('"', ""), variant.settings | chosen
 
 

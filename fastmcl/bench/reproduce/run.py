@@ -15,7 +15,7 @@ from fastmcl.bench.reproduce.plan import PLACES, Choices, Row, check_data, plan_
 from fastmcl.bench.reproduce.scoring import check_scores, history, open_scored, score_run
 from fastmcl.bench.reproduce.tables import Results, markdown
 from fastmcl.config import Config
-from fastmcl.config.local_paths import without_local_paths
+from fastmcl.config.local_paths import without_local_paths, without_path
 from fastmcl.devices import choose_device
 from fastmcl.distributed.ranks import launched_by_torchrun
 from fastmcl.distributed.stopping import StopSignals
@@ -44,8 +44,8 @@ def _train(config: Config, preset: str, folder: Path, listener: Callback) -> Non
 
 def _entry(row: Row) -> dict[str, Any]:
     settings = without_local_paths({key: value for key, value in row.settings.items() if key not in PLACES})
-    own = {"set": row.set, "variant": row.variant, "paper": row.paper, "preset": row.preset, "settings": settings}
-    return own | {"runs": [], "pictures": {}}
+    own = {"set": row.set, "variant": row.variant, "paper": row.paper, "preset": without_path(row.preset)}
+    return own | {"settings": settings, "runs": [], "pictures": {}}
 
 
 class Reproduction:

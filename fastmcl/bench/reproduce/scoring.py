@@ -12,6 +12,7 @@ from fastmcl import __version__
 from fastmcl.bench.reproduce.experiments import Experiment, Setup
 from fastmcl.bench.reproduce.judges import JUDGES, VERDICT_NAMES
 from fastmcl.config import Config
+from fastmcl.config.local_paths import without_path
 from fastmcl.errors import UserError, nearest
 from fastmcl.evaluation.names import NAMES, score_names
 from fastmcl.evaluation.run import Run
@@ -54,15 +55,33 @@ def adversarial_losses(record: dict[str, Any]) -> dict[str, float]:
 
 def history(folder: RunFolder) -> list[Scores]:
     """The scores that were logged in training."""
-    return [{"step": record["step"], **record["scores"]} for record in folder.metrics() if "scores" in record]
+    logged = [{"step": record["step"], **record["scores"]} for record in folder.metrics() if "scores" in record]
+    for method in (scores["method"] for scores in logged):
+        method["features"] = without_path(method["features"])  # Versions before 0.3 logged it.
+    return logged
 
 
-def _from_the_log(folder: RunFolder) -> Scores:
+def _last_losses(records: list[dict[str, Any]], log_every: int) -> dict[str, float]:
+    """Over the last period of the log, which a stop splits into several lines."""
+    steps = [record["step"] for record in records]
+    start = (steps[-1] - 1) // log_every * log_every
+    parts = [
+        (adversarial_losses(record), record["step"] - before)
+        for record, before in zip(records, [0, *steps], strict=False)
+        if record["step"] > start and "discriminator.fake" in record
+    ]
+    if not parts:
+        return {}
+    losses, lengths = zip(*parts, strict=True)
+    return {key: statistics.fmean([each[key] for each in losses], lengths) for key in losses[0]}
+
+
+def _from_the_log(folder: RunFolder, log_every: int) -> Scores:
     records = folder.metrics()
     scores = {"seconds_per_step": statistics.median(record["ms_per_step"] for record in records) / 1000}
     if mebibytes := [record["nvml_process_mib"] for record in records if record.get("nvml_process_mib")]:
         scores["memory"] = max(mebibytes) * 2**20 / 1e6
-    return scores | next((adversarial_losses(r) for r in reversed(records) if "discriminator.fake" in r), {})
+    return scores | _last_losses(records, log_every)
 
 
 def _remembered(folder: RunFolder, question: list[Any], wanted: set[str], answer: Callable[[], Scores]) -> Scores:
@@ -94,7 +113,7 @@ def score_run(run: Run, folder: RunFolder, experiment: Experiment, setup: Setup)
         trained = TrainedRun(run.checkpoint, run.device)
         return JUDGES[experiment.judge](trained, load_samples(run.config, training=False))
 
-    scores = {"step": run.step} | _from_the_log(folder)
+    scores = {"step": run.step} | _from_the_log(folder, run.config.train.log_every)
     if not (setup.reverse or setup.scored_split):
         scores |= next((logged for logged in history(folder) if logged["step"] == run.step), {})
     if (wanted := NAMES.keys() & experiment.scores) - scores.keys():
