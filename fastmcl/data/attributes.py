@@ -85,7 +85,9 @@ def attribute_labels(container: Container, pictures: list[str], key: str) -> Lab
             header, cells = _cells(holder, table, pictures, key)
         if any(cells):
             return labels_from_cells(cells, f"{key} in {posixpath.basename(table)}")
-        others.append(f"{table} names none of the pictures" if cells else f"{table} has {some(header, 41)}")
+        others.append(
+            f"{table} labels none of the pictures" if cells else f"{table} has {some(header, 41) or 'no columns'}"
+        )
     raise UserError(
         f"data.label_key is {key!r}, but no metadata table or .json file in {container.path} has it"
         + "".join(f"; {other}" for other in others[:3])

@@ -56,12 +56,6 @@ def _is_header(first: list[str], second: list[str]) -> bool:
     return is_counting and (not first[0] or not could_be_data)
 
 
-def _as_whole_number(cell: str) -> str:
-    """np.savetxt writes the class 3 as 3.000000000000000000e+00."""
-    is_whole = re.fullmatch(r"-?\d\.\d+e\+\d\d", cell.strip()) and float(cell).is_integer()
-    return str(int(float(cell))) if is_whole else cell
-
-
 class CsvFile:
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self.path, self._settings = path, settings
@@ -195,6 +189,3 @@ class CsvFile:
             self.totals = [final[0]]
         else:
             yield self._parse([final])
-        if not legacy:
-            spelt = {cell: _as_whole_number(cell) for cell in set(self.label_cells)}
-            self.label_cells = [spelt[cell] for cell in self.label_cells]

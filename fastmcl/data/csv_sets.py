@@ -1,5 +1,6 @@
 """A dataset in CSV files, whose rows are points or the pixels of images. It is parsed once, into the cache."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -31,6 +32,14 @@ class _Table(NamedTuple):
     label_cells: list[str]
 
 
+def _sort_numbered_columns(file: CsvFile) -> None:
+    """Sorting a table's columns by name puts pixel10 before pixel2."""
+    found = {column: re.fullmatch(r"(\D+)(\d+)", file.header[column]) for column in file.columns}
+    numbers = {column: int(name[2]) for column, name in found.items() if name}
+    if len(numbers) == len(found) and len({name[1] for name in found.values() if name}) == 1:
+        file.columns.sort(key=numbers.__getitem__)
+
+
 class CsvSet(Source):
     def __init__(
         self, path: Path, files: list[Path], settings: DataSettings, account: Account, cache: Path, points: bool
@@ -45,6 +54,7 @@ class CsvSet(Source):
                 file.label_column = file.find_labels()
             if not points:
                 self._set_text_label_aside(file)
+                _sort_numbered_columns(file)
         names = [first.header[column] for column in first.columns]
         for file in self._files[1:]:
             self._order_like(file, names)

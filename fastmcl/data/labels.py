@@ -1,6 +1,8 @@
 """Class labels in one form, however they were stored."""
 
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,14 @@ import numpy as np
 
 from fastmcl.data.account import MAX_NAMED, some
 from fastmcl.errors import UserError
+
+_NUMBER = re.compile(r"[-+−]?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d\d)?", re.IGNORECASE)
+_NO_NUMBER = re.compile(r"nan|n/?a|null|#n/a|#\S+[!?]", re.IGNORECASE)
+
+
+def _whole_number(name: str) -> int | None:
+    number = float(name.replace("−", "-")) if _NUMBER.fullmatch(name) else 0.5
+    return int(number) if number.is_integer() and abs(number) < 2**53 else None
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,28 @@ class Labels:
         both = self.present & other.present
         own, others = self.values[both].tolist(), other.values[both].tolist()
         return len(set(zip(own, others, strict=True))) == len(set(own)) == len(set(others))
+
+    def spelt_alike(self) -> "Labels":
+        """macOS stores accents apart from their letters, and np.savetxt writes 3 as 3.0e+00, beside nan for none."""
+        if self.values.dtype.kind != "U":
+            return self
+        distinct, rows = np.unique(self.values, return_inverse=True)
+        names = [unicodedata.normalize("NFC", name) for name in distinct.tolist()]
+        numbers = {name: _whole_number(name) for name in names if not _NO_NUMBER.fullmatch(name)}
+        if not numbers or None in numbers.values() or all(map(str.isdigit, names)):
+            return Labels(np.array(names)[rows], self.present, self.origin)
+        is_number = np.array([name in numbers for name in names])[rows]
+        return Labels(np.array([numbers.get(name, 0) for name in names])[rows], self.present & is_number, self.origin)
+
+    def look_alikes(self) -> list[str]:
+        """Classes whose names differ only in letter case or a final full stop."""
+        if self.values.dtype.kind != "U":
+            return []
+        groups = defaultdict(list)
+        for name in set(self.values[self.present].tolist()):
+            groups[unicodedata.normalize("NFKC", name).casefold().rstrip(". ")].append(name)
+        # In a dataset of letters, a and A are meant to differ.
+        return sorted(" and ".join(sorted(names)) for key, names in groups.items() if len(names) > 1 and len(key) > 1)
 
     def describe(self) -> str:
         names, counts = np.unique(self.values[self.present], return_counts=True)

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from fastmcl.config.data import DataSettings, Size
-from fastmcl.data.account import Account
+from fastmcl.data.account import Account, some
 from fastmcl.data.array_files import read_array
 from fastmcl.data.arrays import release_pages, slices
 from fastmcl.data.cache import cache_folder as cache_folder
@@ -94,10 +94,11 @@ def spread(array: np.ndarray, count: int) -> np.ndarray:
     return np.stack(rows)
 
 
-def _labels(source: Source, count: Callable[[], int], needed_by: str) -> Labels | None:
+def _labels(source: Source, count: Callable[[], int], needed_by: str, settings: DataSettings) -> Labels | None:
     """Faulty labels stop only a run that needs them."""
     try:
         labels = source.labels()
+        labels = labels if labels is None or settings.legacy else labels.spelt_alike()
         if labels is not None and len(labels.values) != count():
             raise UserError(f"there are {len(labels.values):,} labels in {labels.origin}, for {count():,} samples")
     except UserError as fault:
@@ -110,6 +111,8 @@ def _labels(source: Source, count: Callable[[], int], needed_by: str) -> Labels 
             f"{needed_by} needs labels, and none were found in {source.path}. They come from sub-folders, a "
             'dataset.json, or a column or array called "label", as in a metadata.csv; data.label_key names another'
         )
+    if needed_by and labels and (alike := labels.look_alikes()):
+        source.account.warnings.append(f"these are taken as different classes: {some(alike)}")
     return labels
 
 
@@ -149,7 +152,7 @@ def load_points(
         file = cache / "decoded" / f"{cache_key([DECODER_VERSION, 'points', settings.legacy, *source.version()])}.npy"
         made_once(file, lambda: write_points(source.points, file, settings.legacy))
         points = read_array(file)
-    labels = _labels(source, lambda: len(points), labels_for)
+    labels = _labels(source, lambda: len(points), labels_for, settings)
     kept = _leave_out(source, labels.present, "label", settings) if labels_for and labels else None
     if kept is not None:
         return _samples(source, points[kept], kept, labels)
@@ -193,7 +196,7 @@ def pack_images(
     """Decode a set into the .npy file `out`."""
     outcome = decode_into(out, source, Frame.of(size, channels, settings), settings, progress)
     _report(source.account, outcome)
-    return _samples(source, read_array(out), _kept(outcome, None), _labels(source, lambda: outcome.count, ""))
+    return _samples(source, read_array(out), _kept(outcome, None), _labels(source, lambda: outcome.count, "", settings))
 
 
 @dataclass
@@ -214,7 +217,7 @@ class ImageLoader:
         """`labels_for` names the setting that needs labels, if one does. Images without one are then left out."""
         if not labels_for:
             return self._decoded(source, None, None)[0]
-        labels = _labels(source, lambda: len(source), labels_for)
+        labels = _labels(source, lambda: len(source), labels_for, self.settings)
         wanted = None if labels is None else _leave_out(source, labels.present, "label", self.settings)
         return self._decoded(source, wanted, labels)[0]
 
@@ -244,7 +247,7 @@ class ImageLoader:
             kept = _kept(outcome, wanted)
         else:
             array, kept = packed, np.ones(len(packed), bool)
-        samples = _samples(source, array, kept, labels or _labels(source, lambda: len(kept), ""))
+        samples = _samples(source, array, kept, labels or _labels(source, lambda: len(kept), "", self.settings))
         if packed is None:
             samples.known_digest = lambda: outcome.digest
         else:

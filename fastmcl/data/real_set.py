@@ -48,7 +48,8 @@ class FileReader:
     def _settings(self, path: Path) -> DataSettings:
         """A set from Python was read by the user's settings as it was stored, and they must not apply twice."""
         data = self._data
-        return DataSettings(fit=data.fit, resample=data.resample) if came_from_python(path, data) else data
+        stored = DataSettings(fit=data.fit, resample=data.resample, legacy=data.legacy)
+        return stored if came_from_python(path, data) else data
 
     def _mirrored(self, samples: Samples) -> Samples:
         return samples.with_mirror_images() if self._data.mirror else samples

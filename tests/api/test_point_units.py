@@ -86,3 +86,15 @@ def test_a_released_run_resumes_in_the_units_that_it_learnt_in():
     assert run.checkpoint.shapes.scale == ()
     noise = torch.randn(50, run.generator.latent)
     torch.testing.assert_close(run.generator(noise), TrainedRun(released).generator(noise), atol=0.1, rtol=0)
+
+
+def test_far_points_train_as_near_ones_do_and_keep_their_detail():
+    settings, offset = {"model.kind": "points", "train.steps": 3}, np.array([1.7e9, 0])
+    near, far = (train(settings, (POINTS + shift, LABELS), "ring") for shift in (0, offset))
+    assert_same_tensors(far.checkpoint.tensors, near.checkpoint.tensors)
+    resumed = resume(far.path, 4)
+    assert_same_tensors(resumed.checkpoint.tensors, resume(near.path, 4).checkpoint.tensors)
+    assert resumed.sample(9).dtype == np.float64
+    np.testing.assert_allclose(far.sample(9) - offset, near.sample(9), atol=1e-6)
+    scores = [run.evaluate(count=100)["distance"] for run in (far, near)]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-3)

@@ -78,3 +78,24 @@ def test_a_short_row_of_attributes_is_named(load, write):
         load("set", {"model.conditional": True}, label_key="Bald")
     Path("set/train.csv").write_text("id,breed\n000,pug\n")
     assert load("set", label_key="breed").class_names() == ("pug",)
+
+
+def test_pixel_columns_count_by_their_numbers(load):
+    order = np.argsort(PIXELS)
+    np.savetxt("a.csv", GREY.reshape(6, -1)[:, order], "%d", ",", header=",".join(sorted(PIXELS)))
+    assert np.array_equal(load("a.csv", channels=1).array, GREY)
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "note"),
+    [
+        (["caf\u00e9", "cafe\u0301", "NA"], ["café", "café", "NA"], None),
+        (["−1", "1.0E+01", "nan"], [-1, 10], "skipped row 2: it has no label"),
+        (["007", "7", "1.5"], ["007", "7", "1.5"], None),
+        (["cat", "Cat.", "dog"], ["cat", "Cat.", "dog"], "these are taken as different classes: Cat. and cat"),
+    ],
+)
+def test_a_class_is_the_same_however_it_is_spelt(load, write, cells, classes, note):
+    write({"a.csv": "x,label\n" + "".join(f"{row},{cell}\n" for row, cell in enumerate(cells))})
+    samples = load("set", {"model.kind": "mlp", "train.assign_by_label": True})
+    assert samples.read_classes().tolist() == classes and samples.notes == [note] * bool(note)
