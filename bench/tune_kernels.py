@@ -82,7 +82,7 @@ def norm_entry(shapes: list[tuple[tuple[int, int, int, int], int]], backward: bo
         y, saved = forward()
         return partial(batch_norm_backward_op, x, y, norm.weight, norm.bias, saved, first, 0.2) if backward else forward
 
-    choices = {
+    choices: dict[str, tuple[int, ...]] = {
         "tile_cells": (2048, 4096, 8192),
         "tile_channels": (16, 32, 64),
         "reducing_programs": (264, 396, 528),
