@@ -116,6 +116,12 @@ def test_the_first_lines_tell_what_a_task_does_and_a_resume_changes_only_that(ca
     assert fastmcl.train(resume="run", settings={"train.steps": 5, "loss.gamma": 2.0}, display=False).step == 5
 
 
+def test_a_presets_augmentation_is_named_as_unused_and_the_run_opens(capsys):
+    run = train(SHRINK | {"penalty.path_length": 0.0}, preset="photos", display=True)
+    assert "augment.adaptive" in capsys.readouterr().out.partition("shrink does not use")[2]
+    assert run.sample(2).shape == (2, 8, 8, 3)
+
+
 def test_a_task_that_builds_on_ours_takes_all_its_settings_and_trains_alike():
     fastmcl.register_task("heir")(type("Heir", (MclTask,), {"__module__": __name__}))
     given = {"optimizer.lr": 0.01, "generator.lr_final": 0.5, "loss.alpha": 0.3, "penalty.r1": 1.0, "train.ema": 0.5}

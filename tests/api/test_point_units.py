@@ -57,7 +57,7 @@ def test_a_scaled_set_trains_alike_and_is_sampled_in_its_own_units(runs):
 
 def test_scores_and_heads_are_in_the_sets_units(runs):
     plain, scaled = (run.evaluate(count=100) for run in runs)
-    assert scaled["distance"] == pytest.approx(plain["distance"] * SCALE**2, rel=1e-3)
+    assert scaled["distance"] == pytest.approx(plain["distance"], rel=1e-3)
     assert (scaled["purity"], scaled["on_mode"]) == (plain["purity"], plain["on_mode"])
     plain, scaled = (TrainedRun(run.checkpoint) for run in runs)
     heads = plain.experts(POINTS)

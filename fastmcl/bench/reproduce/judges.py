@@ -18,6 +18,7 @@ from fastmcl.inference.trained import TrainedRun, picker
 Judge = Callable[[TrainedRun, Samples], dict[str, float]]
 VERDICT_NAMES = {
     "digit": "digit matches",
+    "worst_digit": "the worst digit's",
     "colour": "colour matches",
     "variety": "spread against the real one",
     "pixel_variety": "the same, in pixels",
@@ -67,7 +68,9 @@ def digits(trained: TrainedRun, real: Samples) -> dict[str, float]:
     conditions = real.conditions[asked if real.caption_spans is None else real.caption_spans[asked, 0]]
     groups = np.unique(conditions.round(3), axis=0, return_inverse=True)[1].ravel()
     made = _drawn(trained, conditions)
-    scores = {"digit": float((classifier(_grey(made)) == labels[asked]).mean()), "judge": classifier.accuracy}
+    right = classifier(_grey(made)) == labels[asked]
+    worst = min(right[labels[asked] == label].mean() for label in np.unique(labels[asked]))
+    scores = {"digit": float(right.mean()), "worst_digit": float(worst), "judge": classifier.accuracy}
     # The last convolution's features, since in the dense layer after it a badly drawn digit would count as variety.
     convolutional = replace(classifier, network=classifier.network[:-2])
     for key, rows_of in (("variety", convolutional.features), ("pixel_variety", pixel_rows)):
