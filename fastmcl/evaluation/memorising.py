@@ -93,6 +93,7 @@ def _pairs_sheet(thumbnails: np.ndarray, queries: np.ndarray, real: np.ndarray, 
 
 def memorising(batches: Iterable[np.ndarray], real: Samples, cache: Path, progress: Progress) -> Memorising:
     """`batches` hold up to MOST_SEARCHED samples. Distances are root mean squares, in levels from 0 to 255."""
+    real = real.unmirrored or real  # The search mirrors by itself, and an image must not find its own twin.
     kept = [(_levels(batch), _thumbnails(batch)) for batch in batches]
     queries, thumbnails = map(np.concatenate, zip(*kept, strict=True))
     nearest = _search(queries, real.array, progress)

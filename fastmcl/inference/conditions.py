@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from fastmcl.config.data import DataSettings
 from fastmcl.config.local_paths import require_paths
-from fastmcl.data.array_files import read_array
-from fastmcl.data.datasets import store_dataset
+from fastmcl.data.datasets import decode_in_memory
 from fastmcl.data.decode import Progress
 from fastmcl.data.load import Samples, load_like
 from fastmcl.data.sentences import embed
@@ -88,11 +86,10 @@ def read_pictures(trained: TrainedRun, path: Path, progress: Progress, warn: Cal
 def pictures_in_memory(trained: TrainedRun, given: Any, progress: Progress, warn: Callable[[str], None]) -> np.ndarray:
     """A PIL image, an HWC array or a CHW tensor, or several, read as `read_pictures` reads files."""
     is_one = isinstance(given, Image.Image) or getattr(given, "ndim", 4) < 4
-    kept = trained.config.data.model_dump(include={"size", "channels", "fit", "resample", "range"})
-    path, account = store_dataset([given] if is_one else given, DataSettings(**kept), False, "", progress)
-    for line in account.warnings:
+    images, warnings = decode_in_memory([given] if is_one else given, trained.config.data, progress)
+    for line in warnings:
         warn(line)
-    return read_array(path)
+    return images
 
 
 def given_conditions(
