@@ -15,7 +15,7 @@ from fastmcl.data.units import to_stored
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.models.registry import StyleBased
 
-MOST_IMAGES_AT_ONCE = 64
+MOST_IMAGES_AT_ONCE = 32
 WORK_AT_ONCE = {"cpu": 2**37, "cuda": 2**44}
 """Weights times pixels. One seed costs a whole batch, and a large generator keeps a CPU busy with one image."""
 ROUNDING = 1e-4
@@ -75,6 +75,9 @@ def _keeps_samples_apart(trained: TrainedRun, size: int) -> bool:
         with repeatably(trained):
             return generate(trained, *_as_batch(trained, latents, len(latents)))
 
+    if trained.is_built_in:  # Only its rounding could differ from row to row.
+        copies = drawn(_trial_latents(trained, 1) * size)
+        return bool((copies == copies[0]).all())
     trial = _trial_latents(trained, size + 1)
     batch, shifted = drawn(trial[:-1]), drawn(trial[1:])
     if not torch.equal(batch[1:], shifted[:-1]):
@@ -88,7 +91,7 @@ def _steady_size(trained: TrainedRun) -> int:
     if trained not in _steady_sizes:
         pixels = math.prod(trained.shapes.sample[1:])
         work = pixels * max(1, sum(weight.numel() for weight in trained.generator.parameters()))
-        most = trained.batch if trained.shapes.are_points else min(trained.batch, MOST_IMAGES_AT_ONCE)
+        most = trained.batch if trained.shapes.are_points else min(trained.piece // 2, MOST_IMAGES_AT_ONCE)
         size = 2 ** int(math.log2(max(1, min(most, WORK_AT_ONCE[trained.device.type] // work))))
         _steady_sizes[trained] = size if size == 1 or _keeps_samples_apart(trained, size) else 1
     return _steady_sizes[trained]

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fastmcl.data.arrays import release_pages
 from fastmcl.data.units import InUserUnits, PointUnits, to_network, to_stored
 from fastmcl.errors import UserError
 from fastmcl.inference.assignment import Batch, HeadAssigner
+from fastmcl.inference.pieces import in_pieces
 from fastmcl.layers.spectral_norm import renormalise
 from fastmcl.models.registry import StyleBased
 from fastmcl.runs.checkpoint import Checkpoint
@@ -74,6 +76,11 @@ class TrainedRun:
         self._untruncated = self.generator
         self.heads = None if self.is_snapshot else self.task.heads
         self.batch = max(8, min(256, 2**20 // math.prod(self.shapes.sample[1:])))
+        self.is_built_in = self.task.family.build.__module__.startswith("fastmcl.")
+        """Such a generator's samples never affect each other."""
+        self.piece = self.batch
+        if self.is_built_in and self.device.type == "cpu" and not self.shapes.are_points:
+            self.piece = max(2, min(64, 2**16 // math.prod(self.shapes.sample[1:])))
         self._passes = checkpoint.made_on.get("ranks", 1) * self.config.train.accumulate
         self.class_counts = checkpoint.class_counts or [1] * len(self.shapes.classes)
         self.load(checkpoint)
@@ -131,12 +138,13 @@ class TrainedRun:
             yield rng.standard_normal((self.batch, self.noise_size), np.float32)
 
     def _draw(self, generator: Any, count: int, seed: int, pick: Pick | None) -> Iterator[Stored]:
-        options = {"fresh_noise": True} if isinstance(generator, StyleBased) else {}
+        draw = partial(generator, fresh_noise=True) if isinstance(generator, StyleBased) else generator
         for start, noise in zip(range(0, count, self.batch), self._noise_batches(seed), strict=False):
             conditions = None if pick is None else pick(start + np.arange(self.batch))
             with self.seeded(int(noise.view(np.uint32)[0, 0])):
-                inputs = (self.on_device(x) for x in (noise, conditions) if x is not None)
-                samples = to_stored(generator(*inputs, **options)[: count - start]).cpu().numpy()
+                inputs = [self.on_device(x) for x in (noise, conditions) if x is not None]
+                drawn = in_pieces(draw, inputs, self.piece, count - start)
+                samples = to_stored(drawn[: count - start]).cpu().numpy()
             yield samples, None if conditions is None else conditions[: count - start]
 
     def generate(self, count: int, seed: int, pick: Pick | None = None) -> Iterator[np.ndarray]:

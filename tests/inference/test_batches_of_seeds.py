@@ -7,6 +7,7 @@ from torch import nn
 
 from fastmcl import open_run
 from fastmcl.data.units import to_stored
+from fastmcl.inference.conditions import like_the_data
 from fastmcl.inference.latents import Latent, draw, repeatably
 from fastmcl.inference.seeds import noise_of_seeds
 from fastmcl.inference.trained import TrainedRun
@@ -20,7 +21,17 @@ def test_seeds_share_batches_and_no_sample_depends_on_its_row(preset):
     in_order, calls = run.sample(seeds=range(70)), []
     run._trained().generator.register_forward_hook(lambda *_: calls.append(1))
     assert np.array_equal(run.sample(seeds=seeds), in_order[seeds])
-    assert len(calls) <= 2
+    assert len(calls) <= 3
+
+
+@pytest.mark.parametrize("preset", ["mnist-conditional", "photos"])
+def test_a_batch_in_pieces_gives_the_whole_batchs_samples(preset):
+    trained = TrainedRun.open(untrained(preset))
+    pick = like_the_data(trained, 0)
+    trained.batch, trained.piece = 16, 4
+    (pieces,) = trained.generate(10, 0, pick)
+    trained.piece = 16
+    assert np.abs(pieces.astype(int) - next(trained.generate(10, 0, pick))).max() <= 1
 
 
 class Mixing(nn.Module):
@@ -44,7 +55,7 @@ class Mixing(nn.Module):
 )
 def test_a_generator_that_depends_on_its_batch_draws_each_seed_alone(mix):
     trained = TrainedRun.open(untrained("mnist"))
-    trained.generator = Mixing(trained.generator, mix)
+    trained.generator, trained.is_built_in = Mixing(trained.generator, mix), False
     noise = noise_of_seeds([3, 4, 5], trained.noise_size)
     for row, image in zip(noise, np.concatenate([*draw(trained, map(Latent, noise))]), strict=True):
         with repeatably(trained):
