@@ -13,6 +13,8 @@ from fastmcl.models.grid import GridSizes, base_grid
 from fastmcl.models.registry import ModelSpec, register_model
 
 CLASS_CODE = 64
+CODE_LENGTH = 0.16
+"""A fixed code's, as a fraction of the noise's. A shorter one is lost in the noise, and a longer one drowns it."""
 
 
 def _stage_channels(doublings: int, width: int) -> list[int]:
@@ -27,12 +29,12 @@ def _initialise(module: nn.Module) -> None:
             nn.init.zeros_(module.bias)
 
 
-def _class_codes(classes: int, learned: bool) -> nn.Embedding:
-    """Fixed codes have length 1: one-hot, or in random directions when the classes outnumber the code's size."""
+def _class_codes(classes: int, latent: int, learned: bool) -> nn.Embedding:
+    """Fixed codes are one-hot, or in random directions when the classes outnumber the code's size."""
     if learned:
         return nn.Embedding(classes, CLASS_CODE)
     codes = torch.eye(classes, CLASS_CODE) if classes <= CLASS_CODE else normalize(torch.randn(classes, CLASS_CODE))
-    return nn.Embedding.from_pretrained(codes, freeze=True)
+    return nn.Embedding.from_pretrained(codes * CODE_LENGTH * latent**0.5, freeze=True)
 
 
 class Generator(nn.Module):
@@ -48,7 +50,7 @@ class Generator(nn.Module):
     ) -> None:
         super().__init__()
         self.latent = latent
-        self.class_codes = _class_codes(classes, learned_code) if classes else None
+        self.class_codes = _class_codes(classes, latent, learned_code) if classes else None
         self.rows, self.columns, doublings = base_grid(*height_and_width(size))
         stages = _stage_channels(doublings, width)[::-1]
         # The usual transposed convolution of a 1×1 input is this matrix product.

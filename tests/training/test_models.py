@@ -83,8 +83,8 @@ def test_the_generators_own_lcnn_penalty_is_its_mean_squared_pre_activation():
 
 
 @pytest.mark.parametrize("classes", [10, 200])
-def test_fixed_class_codes_are_distinct_and_of_length_one(classes):
-    codes = dcgan.Generator(8, 16, 1, 2, classes).class_codes.weight
+def test_fixed_class_codes_are_distinct_and_in_proportion_to_the_noise(classes):
+    codes = dcgan.Generator(100, 16, 1, 2, classes).class_codes.weight / 1.6
     overlaps = codes @ codes.T
     assert not codes.requires_grad and (overlaps - torch.eye(classes)).abs().max() < 0.6
     torch.testing.assert_close(overlaps.diagonal(), torch.ones(classes))
