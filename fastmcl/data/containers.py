@@ -59,9 +59,13 @@ class Container(ABC):
         """For names in the order of `entries`, a function that opens each from any thread."""
         return (partial(self.open, name) for name in names)
 
+    @abstractmethod
     def files(self, names: Iterable[str]) -> Iterable[Path]:
         """The files on the disk that hold these."""
-        return [self.path]
+
+
+def shard_prefix(shard: Path, holder: Path) -> str:
+    return "" if shard == holder else f"{shard.relative_to(holder).as_posix()}/"
 
 
 def _is_hidden(part: str) -> bool:
@@ -140,32 +144,39 @@ class Folder(Container):
         return (self.path / name for name in names)
 
 
-class Zip(Container):
-    def __init__(self, path: Path) -> None:
-        self.path = path
+class Zips(Container):
+    def __init__(self, path: Path, shards: list[Path]) -> None:
+        """`path` is the one zip, or the folder of several; then each member's name starts with its zip's."""
+        self.path, self.own_folders, self.unread = path, [], []
+        self._shards, self._lock = shards, threading.Lock()
+        self._members: dict[str, tuple[zipfile.ZipFile, zipfile.ZipInfo]] = {}
+        for shard in shards:
+            self._add(shard, shard_prefix(shard, path))
+        self.entries = sorted(Entry(name, info.file_size, info.CRC) for name, (_, info) in self._members.items())
+
+    def _add(self, shard: Path, prefix: str) -> None:
         try:
-            with explaining("read", path):
-                self._archive = zipfile.ZipFile(path)
+            with explaining("read", shard), shard.open("rb") as file:
+                archive, begins_as_zip = zipfile.ZipFile(shard), file.read(4) == b"PK\3\4"
         except zipfile.BadZipFile as error:
-            raise UserError(f"{path} is not a whole zip file: {error}") from error
-        self._lock, self.unread = threading.Lock(), []
-        with explaining("read", path), path.open("rb") as file:
-            start = min((member.header_offset for member in self._archive.infolist()), default=0)
-            if start and file.read(4) == b"PK\3\4":
-                self.unread.append(
-                    f"the first {start:,} bytes of {path.name}: of joined zips only the last can be read"
-                )
-        members = {member.filename.replace("\\", "/"): member for member in self._archive.infolist()}
-        names, self.own_folders = visible_members(members)
-        self._members = {name: members[name] for name in names if not name.endswith("/")}
-        self.entries = sorted(Entry(name, member.file_size, member.CRC) for name, member in self._members.items())
+            raise UserError(f"{shard} is not a whole zip file: {error}") from error
+        start = min((member.header_offset for member in archive.infolist()), default=0)
+        if start and begins_as_zip:
+            self.unread.append(f"the first {start:,} bytes of {shard.name}: of joined zips only the last can be read")
+        members = {member.filename.replace("\\", "/"): member for member in archive.infolist()}
+        names, runs = visible_members(members)
+        self.own_folders += [prefix + run for run in runs]
+        self._members |= {prefix + name: (archive, members[name]) for name in names if not name.endswith("/")}
+
+    def files(self, names: Iterable[str]) -> Iterable[Path]:
+        return self._shards
 
     def open(self, name: str) -> BinaryIO:
-        member = self._members[name]
+        archive, member = self._members[name]
         try:
             if member.file_size > MAX_MEMBER_BYTES:
                 raise ValueError("refused: it unpacks to more than 1 GiB")
             with self._lock:
-                return cast(BinaryIO, io.BytesIO(self._archive.read(member)))
+                return cast(BinaryIO, io.BytesIO(archive.read(member)))
         except Exception as error:  # zipfile reports damage, passwords and unknown methods with many types.
             raise OSError(str(error)) from error

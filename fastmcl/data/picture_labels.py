@@ -77,7 +77,9 @@ def _levels(folders: set[str]) -> dict[str, list[str]]:
     splits = find_splits(folders)
     parts = {folder: (splits[folder][1] if folder in splits else folder).split("/") for folder in folders if folder}
     return {
-        folder: [re.sub(r"\d+", "", part) if part.lower().endswith(TAR_SUFFIXES) else part for part in levels]
+        folder: [
+            re.sub(r"\d+", "", part) if part.lower().endswith((*TAR_SUFFIXES, ".zip")) else part for part in levels
+        ]
         for folder, levels in parts.items()
     }
 

@@ -13,7 +13,7 @@ from fastmcl.data.annotations import webdataset_key
 from fastmcl.data.array_files import labels_file
 from fastmcl.data.array_sets import ArraySet
 from fastmcl.data.cache import cache_folder
-from fastmcl.data.containers import Container, Entry, Folder, Zip
+from fastmcl.data.containers import Container, Entry, Folder, Zips
 from fastmcl.data.csv_sets import CsvSet
 from fastmcl.data.file_kinds import PROBED_FILES, REFUSED_KINDS, Kinds, kind_of, sort_files, suffix_of
 from fastmcl.data.keys import named_key
@@ -87,7 +87,7 @@ class _Finder:
         if kind == "arrays":
             return ArraySet(holder, files, self.settings, self.account)
         if kind == "zip":
-            return self._in_container(Zip(files[0]))
+            return self._in_container(Zips(holder, files))
         return CsvSet(holder, files, self.settings, self.account, self.cache, self.points)
 
     def _in_container(self, container: Container) -> Source:
@@ -116,13 +116,14 @@ class _Finder:
         if find_splits(set(names)) or kind in ("parquet", "csv"):  # Otherwise the splits may be inside the files.
             names = choose_split(names, self.settings.split, folder, self.account)
             self.settings = self.settings.model_copy(update={"split": "all"})
-        can_join = kind in ("arrays", "csv", "parquet", "tar")
-        if kind == "tar" or (can_join and (self.settings.format == kind or are_shards(names))):
+        if kind in ("tar", self.settings.format) or are_shards(names):
             return names
         places = [posixpath.dirname(name) for name in names] if kind == "parquet" else names
-        if len(set(map(without_split, places) if can_join else places)) > 1:
-            joining = f', or join them with data.format = "{kind}"' if can_join else ""
-            raise UserError(f"{folder} holds several sets ({some(sorted(set(places)))}); give the path of one{joining}")
+        if len(set(map(without_split, places))) > 1:
+            raise UserError(
+                f"{folder} holds several sets ({some(sorted(set(places)))}); "
+                f'give the path of one, or join them with data.format = "{kind}"'
+            )
         return names
 
     def _pictures(self, container: Container, entries: list[Entry]) -> Source:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, BinaryIO, NamedTuple, Self, cast
 
 from fastmcl.data.cache import cache_key, file_version, made_once
-from fastmcl.data.containers import HEAD_BYTES, MAX_MEMBER_BYTES, Container, Entry, visible_members
+from fastmcl.data.containers import HEAD_BYTES, MAX_MEMBER_BYTES, Container, Entry, shard_prefix, visible_members
 from fastmcl.data.file_kinds import kind_by_name
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, explaining
@@ -123,7 +123,7 @@ class Tars(Container):
             rows = {name: rest for name, *rest in made_once(copies, partial(_list, shard, copies, may_be_joined))}
             names, runs = visible_members(rows)
             mark = int(cache_key(version), 16)
-            prefix = "" if shard == path else f"{shard.relative_to(path).as_posix()}/"
+            prefix = shard_prefix(shard, path)
             self.own_folders += [prefix + run for run in runs]
             for name in sorted(names, key=lambda name: rows[name][1]):  # A name added again replaces the first.
                 size, *place = rows[name]

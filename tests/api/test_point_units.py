@@ -55,7 +55,7 @@ def test_a_scaled_set_trains_alike_and_is_sampled_in_its_own_units(runs):
     torch.testing.assert_close(torch.export.load("generator.pt2").module()(noise), expected)
 
 
-def test_scores_and_heads_are_in_the_sets_units(runs):
+def test_scores_and_heads_do_not_depend_on_the_sets_units(runs):
     plain, scaled = (run.evaluate(count=100) for run in runs)
     assert scaled["distance"] == pytest.approx(plain["distance"], rel=1e-3)
     assert (scaled["purity"], scaled["on_mode"]) == (plain["purity"], plain["on_mode"])

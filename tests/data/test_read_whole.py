@@ -230,3 +230,12 @@ def test_copies_go_only_to_the_chosen_cache(fastmcl, load):
 def test_an_imagej_stack_with_one_directory_is_not_taken_for_one_image(load):
     tifffile.imwrite("a.tif", IMAGES, imagej=True, truncate=True)
     assert "page 2: this page and any after it cannot be reached" in load("a.tif").notes[0]
+
+
+def test_numbered_zips_are_one_dataset(load, write):
+    for number, rows in ((1, (0, 1)), (3, (2, 3))):
+        write({"cat/0.png": IMAGES[rows[0]], "dog/0.png": IMAGES[rows[1]]}, "part")
+        shutil.make_archive(f"set/part-00{number}", "zip", "part")
+    samples = load("set")
+    assert np.array_equal(samples.array, IMAGES[:4]) and samples.read_classes().tolist() == ["cat", "dog"] * 2
+    assert samples.notes[0].endswith("lacks 1 of 3 shards: part-002.zip")
