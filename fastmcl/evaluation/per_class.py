@@ -48,10 +48,9 @@ def class_scores(generated: np.ndarray, real: np.ndarray, are_images: bool) -> d
     """From one class's features."""
     scores: dict[str, float] = {"generated_count": len(generated), "real_count": len(real)}
     if min(len(generated), len(real)) >= FEWEST:
-        if len(generated) + len(real) < real.shape[1]:  # They span no more dimensions, and a turn keeps the distance.
-            turned = np.linalg.qr(np.concatenate([generated, real]).T.astype(np.float64), mode="r").T
-        else:
-            turned = np.concatenate([generated, real])
+        turned = np.concatenate([generated, real])
+        if len(turned) < turned.shape[1]:  # They span no more dimensions, and a turn keeps the distance.
+            turned = np.transpose(np.linalg.qr(turned.T.astype(np.float64), mode="r"))
         scores["distance"] = frechet_distance(*_moments(turned[: len(generated)]), *_moments(turned[len(generated) :]))
         if are_images:
             scores["kernel_distance"] = kernel_distance(generated, real)

@@ -84,7 +84,8 @@ def classes_of(samples: Samples, chosen: np.ndarray, seed: int) -> Classed | Non
 def _standardiser(points: np.ndarray) -> Standardiser:
     origin = points[0].astype(np.float64)  # So that a constant column's variance is exactly 0.
     mean = sum((rows - origin).sum(0) for rows in slices(points)) / len(points) + origin
-    return Standardiser.of(mean, sum(np.square(rows - mean).sum(0) for rows in slices(points)) / (len(points) - 1))
+    squares = np.sum([np.square(rows - mean).sum(0) for rows in slices(points)], axis=0)
+    return Standardiser.of(mean, squares / (len(points) - 1))
 
 
 class _Summary:

@@ -138,12 +138,12 @@ class TrainedRun:
             yield rng.standard_normal((self.batch, self.noise_size), np.float32)
 
     def _draw(self, generator: Any, count: int, seed: int, pick: Pick | None) -> Iterator[Stored]:
-        draw = partial(generator, fresh_noise=True) if isinstance(generator, StyleBased) else generator
+        options = {"fresh_noise": True} if isinstance(generator, StyleBased) else {}
         for start, noise in zip(range(0, count, self.batch), self._noise_batches(seed), strict=False):
             conditions = None if pick is None else pick(start + np.arange(self.batch))
             with self.seeded(int(noise.view(np.uint32)[0, 0])):
                 inputs = [self.on_device(x) for x in (noise, conditions) if x is not None]
-                drawn = in_pieces(draw, inputs, self.piece, count - start)
+                drawn = in_pieces(partial(generator, **options), inputs, self.piece, count - start)
                 samples = to_stored(drawn[: count - start]).cpu().numpy()
             yield samples, None if conditions is None else conditions[: count - start]
 
