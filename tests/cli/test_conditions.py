@@ -25,7 +25,7 @@ JSONL = "".join(json.dumps({"file_name": name, "text": texts}) + "\n" for name, 
 @pytest.fixture
 def train(fastmcl, data_for, hashed_words):
     def run(preset):
-        changes = settings(small_settings(preset) | {"data.channels": 1, "optimizer.lr": 0.01})
+        changes = settings(small_settings(preset) | {"data.channels": 1, "optimizer.lr": 0.02})
         fastmcl("train", preset, *data_for(preset), *changes, "--steps", 10, "--out", "run", "--device", "cpu")
 
     return run
