@@ -102,7 +102,7 @@ def build(launch: Callable[[torch.dtype], None], dtype: torch.dtype) -> list[dic
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(fused, "check_runnable"),
+        mock.patch.object(fused, "check_triton"),
     ):
         launch(dtype)
     return builds

@@ -28,14 +28,13 @@ from fastmcl.bench.check import kernels
 from fastmcl.bench.loss import Shape, forward_and_backward, graph_ms
 from fastmcl.bench.machine import describe_machine, machine_line
 from fastmcl.bench.timing import in_fresh_process
-from fastmcl.devices import choose_device, usable_cores
+from fastmcl.device import check_triton, choose_device, usable_cores
+from fastmcl.engine.config import DTYPES
 from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
-from fastmcl.engine.tuning import DTYPES
 from fastmcl.files import write_atomically
 from fastmcl.layers.batch_norm import batch_norm_backward_op, batch_norm_op
 from fastmcl.layers.low_pass import LowPass
 from fastmcl.loss.functional import DEFAULT_CONFIG
-from fastmcl.triton_support import check_runnable
 from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 
 Settings = dict[str, int]
@@ -272,7 +271,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("launch settings can be timed only on a GPU")
     device = choose_device("cuda")
-    check_runnable(device)
+    check_triton(device)
     print(machine_line(describe_machine(device)))
     search = Search(
         options.table,

@@ -22,13 +22,12 @@ from fastmcl.bench.timing import (
     timed,
     unless_impossible,
 )
-from fastmcl.devices import fast_precision
+from fastmcl.device import fast_precision, has_triton
+from fastmcl.engine.config import DTYPES
 from fastmcl.engine.graphs import Capturer
-from fastmcl.engine.tuning import DTYPES
 from fastmcl.errors import UserError
 from fastmcl.loss.config import MAX_HEADS
 from fastmcl.loss.functional import DEFAULT_CONFIG, discriminator_loss
-from fastmcl.triton_support import has_triton
 
 VARIANTS = ("fastmcl", "eager", "compiled", "one head")
 CALLS_PER_GRAPH = 10

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmcl.devices import fast_precision
+from fastmcl.device import fast_precision, has_triton
+from fastmcl.engine.config import DTYPES
 from fastmcl.engine.graphs import Capturer
 from fastmcl.engine.optimizer import clip_and_schedule, orthogonalise_gradients, parameter_group
 from fastmcl.engine.orthogonal import orthogonalised
 from fastmcl.engine.recipe import Phase, Recipe, passes, unfreeze_only
-from fastmcl.engine.tuning import DTYPES
-from fastmcl.triton_support import has_triton
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from fastmcl.bench.timing import timed
 from fastmcl.config import Config
 from fastmcl.config_files import DEFAULTS, PATH_KEYS, build_config
 from fastmcl.data.load import Samples
+from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.engine import Engine
-from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features
 from fastmcl.evaluation.scorer import choose, features_for, shuffled_batches
@@ -74,7 +74,7 @@ class Race:
         chosen = choose(samples.array, self._count, 0)
         self._real = _moments(shuffled_batches(samples.array, chosen), self._features)
 
-    def _loop(self, config: Config, row: str, tuning: Tuning) -> Engine | PlainLoop:
+    def _loop(self, config: Config, row: str, tuning: EngineConfig) -> Engine | PlainLoop:
         if row == "fastmcl":
             engine = build_engine(config, small_set_recipe(config, self._samples, tuning), tuning)
             engine.prepare()

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from fastmcl.bench.timing import ms_per_call
-from fastmcl.devices import fast_precision
-from fastmcl.engine.tuning import DTYPES
+from fastmcl.device import fast_precision
+from fastmcl.engine.config import DTYPES
 
 
 def matmul_rate(device: torch.device, seconds: float) -> float:

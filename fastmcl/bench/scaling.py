@@ -16,7 +16,7 @@ from fastmcl.bench.timing import Measurement, summarise, timed
 from fastmcl.config import Config
 from fastmcl.config_files import build_config
 from fastmcl.data.account import counted
-from fastmcl.devices import choose_device
+from fastmcl.device import choose_device
 from fastmcl.distributed.ranks import Ranks, threads_per_rank
 from fastmcl.errors import FastmclError
 from fastmcl.training.assemble import build_engine, check_batches, small_set_recipe

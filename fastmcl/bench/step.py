@@ -27,10 +27,10 @@ from fastmcl.bench.timing import (
 from fastmcl.config import Config
 from fastmcl.config.local_paths import without_local_paths
 from fastmcl.config_files import build_config
+from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.nvml import Nvml
 from fastmcl.engine.profiling import Profile, profile_engine
-from fastmcl.engine.tuning import Tuning
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import build_engine, check_batches, small_set_recipe
 from fastmcl.training.tuning import ABLATED, decide_tuning
@@ -69,7 +69,7 @@ def columns_for(config: Config) -> tuple[str, ...]:
     return COLUMNS if "train.recipe" in task.family.settings and task.condition is None else COLUMNS[:2]
 
 
-def build_loop(config: Config, row: str, tuning: Tuning) -> Engine | PlainLoop:
+def build_loop(config: Config, row: str, tuning: EngineConfig) -> Engine | PlainLoop:
     if row == "fastmcl":
         return build_engine(config, small_set_recipe(config, random_samples(config), tuning), tuning)
     plain = dataclasses.replace(

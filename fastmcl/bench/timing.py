@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 import torch
 
 from fastmcl import plugins
-from fastmcl.devices import synchronize
+from fastmcl.device import is_triton_gpu, missing_toolchain, synchronize
 from fastmcl.errors import FastmclError
-from fastmcl.triton_support import is_triton_card, missing_toolchain
 
 T = TypeVar("T")
 Measurement = dict[str, float | None]
@@ -51,7 +50,7 @@ class CannotRun(Exception):
 
 
 def require_triton(device: torch.device) -> None:
-    if device.type == "cuda" and not is_triton_card(device):
+    if device.type == "cuda" and not is_triton_gpu(device):
         raise CannotRun("torch.compile needs Triton, and so a card of sm_80 or later")
     if device.type == "cuda" and missing_toolchain():  # Its own words may hold a path, which the JSON must not.
         raise CannotRun("torch.compile needs Triton and a C compiler; `fastmcl check` says what is missing")

@@ -33,7 +33,7 @@ def _settings(
     source: str | None, device: str, assignments: list[str] | None, **flags: int | Path | None
 ) -> tuple[dict[str, Any], "torch.device"]:
     from fastmcl.config_files import parse_assignments, read_settings
-    from fastmcl.devices import choose_device
+    from fastmcl.device import choose_device
 
     chosen = choose_device(device)
     keys = {"size": "data.size", "width": "model.width", "heads": "model.heads", "data": "data.path"}
@@ -166,7 +166,7 @@ def loss(
     """
     from fastmcl.bench.loss import CPU_SWEEP, GPU_SWEEP, Shape, bench_loss
     from fastmcl.cli import bench_tables, terminal
-    from fastmcl.devices import choose_device
+    from fastmcl.device import choose_device
 
     chosen = choose_device(device)
     shapes = [*map(Shape.parse, shape)] if shape else GPU_SWEEP if chosen.type == "cuda" else CPU_SWEEP

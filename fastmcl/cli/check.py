@@ -52,7 +52,7 @@ def check(
     from fastmcl.bench.machine import describe_machine
     from fastmcl.cli import terminal
     from fastmcl.config_files import build_config, parse_assignments, read_settings
-    from fastmcl.devices import choose_device
+    from fastmcl.device import choose_device
     from fastmcl.training.tuning import decide_tuning
 
     overrides = parse_assignments(assignments or []) | ({} if device is None else {"engine.device": device})

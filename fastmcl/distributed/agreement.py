@@ -30,5 +30,5 @@ def check_ranks_agree(networks: Mapping[str, nn.Module], ranks: Ranks, step: int
     if ranks.count > 1 and (differing := differing_networks(networks, ranks)):
         raise FastmclError(
             f"the ranks' weights differ at step {step}, in the {' and the '.join(differing)}, so this step was not "
-            "saved. Their gradients are not averaged alike, or a card is faulty; try engine.cuda_graph = false"
+            "saved. Their gradients are not averaged alike, or a GPU is faulty; try engine.cuda_graph = false"
         )

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastmcl.devices import usable_cores
+from fastmcl.device import collective_backend, usable_cores
 from fastmcl.distributed.heartbeat import Heartbeat
 from fastmcl.errors import FastmclError, UserError
 
@@ -134,7 +134,7 @@ class Ranks:
     def gradient_group(self, device: torch.device) -> dist.ProcessGroup | None:
         if self._control is None:
             return None
-        return self._own_group("nccl" if device.type == "cuda" else "gloo")
+        return self._own_group(collective_backend(device))
 
     def greatest(self, *values: float) -> list[float]:
         """Through the host, so that no rank waits for its device."""

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
+from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.failures import blaming_fairly, explaining_compilation
-from fastmcl.engine.tuning import Tuning
 
 INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 """Mix-order reductions have given silently wrong gradients (pytorch issues 190796 and 193061)."""
 
 
-def compiled(function: Callable[..., Any], tuning: Tuning, deterministic: bool = False) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], config: EngineConfig, deterministic: bool = False) -> Callable[..., Any]:
     """Make its first call under `compiling`."""
-    if not tuning.compile:
+    if not config.compile:
         return function
-    options = INDUCTOR_OPTIONS | {"deterministic": deterministic or tuning.deterministic}
+    options = INDUCTOR_OPTIONS | {"deterministic": deterministic or config.deterministic}
     return blaming_fairly(torch.compile(function, fullgraph=True, dynamic=False, options=options), function)
 
 

@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastmcl.device import seed_device
 from fastmcl.engine.compiler import compiled, compiling
+from fastmcl.engine.config import DTYPES, EngineConfig
 from fastmcl.engine.failures import explaining_capture
 from fastmcl.engine.graphs import Capturer
 from fastmcl.engine.optimizer import orthogonalise_gradients
@@ -21,7 +23,6 @@ from fastmcl.engine.reduction import data_parallel
 from fastmcl.engine.second_order import TracedLoss
 from fastmcl.engine.state import TrainingState
 from fastmcl.engine.tally import Tally
-from fastmcl.engine.tuning import DTYPES, Tuning
 from fastmcl.errors import FastmclError, UserError
 from fastmcl.layers.switched import Switched
 
@@ -52,38 +53,43 @@ def _close_step(
 
 class Engine:
     def __init__(
-        self, recipe: Recipe, tuning: Tuning, *, seed: int, accumulate: int = 1, group: dist.ProcessGroup | None = None
+        self,
+        recipe: Recipe,
+        config: EngineConfig,
+        *,
+        seed: int,
+        accumulate: int = 1,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         if recipe.shared is not None and accumulate > 1:
             raise UserError("a recipe with a shared pass needs train.accumulate = 1")
-        self.recipe, self.tuning, self.accumulate, self.group = recipe, tuning, accumulate, group
-        self.state = TrainingState(recipe, tuning)
+        self.recipe, self.config, self.accumulate, self.group = recipe, config, accumulate, group
+        self.tuning = config  # ALIAS
+        self.state = TrainingState(recipe, config)
         self.steps_done = 0
-        self._step = torch.zeros((), dtype=torch.int64, device=tuning.device)
+        self._step = torch.zeros((), dtype=torch.int64, device=config.device)
         self._read_at = 0
-        self._tally = Tally(tuning.device)
-        self._upstream = torch.full((), 1 / accumulate, device=tuning.device)
+        self._tally = Tally(config.device)
+        self._upstream = torch.full((), 1 / accumulate, device=config.device)
         averages = ((decay, *self.state.averaged_pairs(name)) for name, decay in recipe.averaged.items())
         self._averages = [(decay, average, live) for decay, average, live in averages if average]
         layers = (layer for network in recipe.networks.values() for layer in network.modules())
         self._switched = [layer for layer in layers if isinstance(layer, Switched)]
-        if self.state.flat is not None and tuning.precision == "bf16" and accumulate == 1 and group is None:
+        if self.state.flat is not None and config.precision == "bf16" and accumulate == 1 and group is None:
             self.state.flat.keep_gradients_narrow()
         self._parameters = {name: list(trained.values()) for name, trained in self.state.trained.items()}
 
         rank, self._ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
         self._first_seed = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:7]) + rank
-        on_gpu = tuning.device.type == "cuda"
-        self._generator = torch.cuda.default_generators[tuning.device.index] if on_gpu else torch.default_generator
 
-        self._compiled = partial(compiled, tuning=tuning)
+        self._compiled = partial(compiled, config=config)
         self._losses = {phase.name: self._phase_loss(phase) for phase in recipe.phases}
         self._shared_forward = None if recipe.shared is None else self._compiled(recipe.shared.forward)
         self._close_step = self._compiled(_close_step)
         # Ranks that each tuned their own reductions would round differently, and their weights would drift apart.
         transform = self._compiled(orthogonalised, deterministic=True)
-        self._orthogonalised = partial(transform, batched=True) if tuning.batch_orthogonal else transform
-        self._capturer = Capturer(tuning.device) if tuning.cuda_graph else None
+        self._orthogonalised = partial(transform, batched=True) if config.batch_orthogonal else transform
+        self._capturer = Capturer(config.device) if config.cuda_graph else None
         self._replays: dict[Due, Callable[[], None]] = {}
         with self._warm_up_stream():
             trained = dict.fromkeys(phase.updates for phase in recipe.phases)
@@ -94,7 +100,7 @@ class Engine:
             }
 
     def _phase_loss(self, phase: Phase) -> Callable[..., Any]:
-        if not (self.tuning.compile and phase.compilable):
+        if not (self.config.compile and phase.compilable):
             return phase.loss
         if not phase.second_order:
             return self._compiled(phase.loss)
@@ -110,7 +116,7 @@ class Engine:
         # DDP settles its buckets after one step, and times itself with events, which cannot be captured, for ten.
         graphed, reduced = self._capturer is not None, self.group is not None
         repeats = 11 if graphed and reduced else 3 if graphed or reduced else 1
-        with self._warm_up_stream(), compiling() if self.tuning.compile else nullcontext():
+        with self._warm_up_stream(), compiling() if self.config.compile else nullcontext():
             self._stage()
             for due in kinds_of_step * repeats:
                 self._run(due)
@@ -137,7 +143,7 @@ class Engine:
 
     def _stage(self) -> None:
         # Noise is a function of the seed, the step and the rank: no state to save, and none for a callback to disturb.
-        self._generator.manual_seed(self._first_seed + self.steps_done * self._ranks)
+        seed_device(self.config.device, self._first_seed + self.steps_done * self._ranks)
         self.recipe.batches.stage(self.steps_done)
 
     def _run(self, due: Due, section: Section = nullcontext) -> None:
@@ -183,26 +189,26 @@ class Engine:
             self._tally.add(phase.name, {"loss": loss, **statistics})
 
     def orthogonalise(self, phase: Phase) -> None:
-        orthogonalise_gradients(self.state.optimizers[phase.name], self.tuning.precision, self._orthogonalised)
+        orthogonalise_gradients(self.state.optimizers[phase.name], self.config.precision, self._orthogonalised)
 
     @contextmanager
     def _fast_paths(self, first_order: bool) -> Iterator[None]:
         """Autocast, and the layers' fast paths, of which a loss with a gradient inside it must do without some."""
-        tuning = self.tuning
-        dtype, flat = DTYPES[tuning.precision], self.state.flat
+        config = self.config
+        dtype, flat = DTYPES[config.precision], self.state.flat
         switches = {
-            "triton_norm": tuning.triton_norm and first_order,
-            "pad_channels": tuning.pad_channels,
-            "sub_pixel": tuning.sub_pixel and first_order,
-            "triton_filter": tuning.triton_filter,
-            "batch_styles": tuning.batch_styles,
+            "triton_norm": config.triton_norm and first_order,
+            "pad_channels": config.pad_channels,
+            "sub_pixel": config.sub_pixel and first_order,
+            "triton_filter": config.triton_filter,
+            "batch_styles": config.batch_styles,
         }
         for layer in self._switched:
             vars(layer).update(switches)
         try:
             with (
                 flat.copies_in_use() if flat is not None and first_order else nullcontext(),
-                torch.autocast(tuning.device.type, dtype, dtype != torch.float32, cache_enabled=False),
+                torch.autocast(config.device.type, dtype, dtype != torch.float32, cache_enabled=False),
             ):
                 yield
         finally:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fastmcl.devices import is_out_of_memory
+from fastmcl.device import is_out_of_memory
 from fastmcl.errors import FastmclError, UserError
 
 

@@ -1,4 +1,4 @@
-"""What the driver knows about a card. A reading that it does not offer is None, never 0."""
+"""What the driver knows about a GPU. A reading that it does not offer is None, never 0."""
 
 import os
 from collections.abc import Callable
@@ -7,13 +7,15 @@ from typing import TypeVar
 import pynvml
 import torch
 
+from fastmcl.device import is_cuda
+
 T = TypeVar("T")
 
 
 class Nvml:
     def __init__(self, device: torch.device) -> None:
         self._handle = None
-        if device.type == "cuda":
+        if is_cuda(device):
             try:
                 pynvml.nvmlInit()
                 # By UUID, because NVML's numbering ignores CUDA_VISIBLE_DEVICES.
@@ -34,7 +36,7 @@ class Nvml:
         return self._read(lambda handle: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000)
 
     def memory(self) -> dict[str, float | None]:
-        """This process's memory, which a container can hide, and the whole card's."""
+        """This process's memory, which a container can hide, and the whole GPU's."""
         processes = self._read(pynvml.nvmlDeviceGetComputeRunningProcesses) or []
         own = next((process.usedGpuMemory for process in processes if process.pid == os.getpid()), None)
         return {

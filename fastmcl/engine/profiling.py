@@ -12,7 +12,7 @@ from pathlib import Path
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from fastmcl.devices import synchronize
+from fastmcl.device import is_cuda, synchronize
 from fastmcl.engine.engine import Engine
 from fastmcl.files import write_atomically
 
@@ -31,7 +31,7 @@ class Profile:
 
 def profile_engine(engine: Engine, steps: int, trace: Path | None = None) -> Profile:
     """Time some steps, then put the engine back as it was. Every rank must call it."""
-    device = engine.tuning.device
+    device = engine.config.device
     saved, start = engine.state.snapshot(), engine.steps_done
     parts: dict[str, float] = defaultdict(float)
 
@@ -48,7 +48,7 @@ def profile_engine(engine: Engine, steps: int, trace: Path | None = None) -> Pro
     for _ in range(steps):
         engine.step(section)
 
-    on_gpu = device.type == "cuda"
+    on_gpu = is_cuda(device)
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with profile(activities=activities) as profiler:
         for _ in range(steps):

@@ -9,30 +9,30 @@ from torch import Tensor
 
 from fastmcl.eager_optimizers import EagerAdam
 from fastmcl.engine.compiler import compiled
+from fastmcl.engine.config import DTYPES, EngineConfig
 from fastmcl.engine.optimizer import clip_and_schedule, parameter_group
 from fastmcl.engine.recipe import Adam, Phase, Recipe
 from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
-from fastmcl.engine.tuning import DTYPES, Tuning
 from fastmcl.errors import UserError
 from fastmcl.layers.spectral_norm import renormalise
 
 
-def _new_moments(parameter: Tensor, tuning: Tuning) -> dict[str, Tensor]:
+def _new_moments(parameter: Tensor, config: EngineConfig) -> dict[str, Tensor]:
     """Made now and only ever copied into: load_state_dict would replace their layout and the optimiser's switches."""
     return {
-        "step": torch.zeros((), device=tuning.device if tuning.fused_adam or tuning.cuda_graph else "cpu"),
+        "step": torch.zeros((), device=config.device if config.fused_adam or config.cuda_graph else "cpu"),
         "exp_avg": torch.zeros_like(parameter),
         "exp_avg_sq": torch.zeros_like(parameter),
     }
 
 
 class TrainingState:
-    def __init__(self, recipe: Recipe, tuning: Tuning) -> None:
-        self.networks, self._tuning = recipe.networks, tuning
+    def __init__(self, recipe: Recipe, config: EngineConfig) -> None:
+        self.networks, self._config = recipe.networks, config
         for network in self.networks.values():
-            network.to(tuning.device)
+            network.to(config.device)
             for parameter in network.parameters():
-                if parameter.ndim == 4 and tuning.channels_last:
+                if parameter.ndim == 4 and config.channels_last:
                     parameter.data = parameter.data.to(memory_format=torch.channels_last)
         self.averages = {name: copy.deepcopy(self.networks[name]).requires_grad_(False) for name in recipe.averaged}
         self.trained = {
@@ -43,25 +43,25 @@ class TrainingState:
 
         self.flat = None
         self._averaged_by_adam: list[str] = []
-        if tuning.triton_adam:
+        if config.triton_adam:
             # An average moves at every step, so Adam can take it on only if the network does too.
             always = {name for phase in recipe.phases if phase.period == 1 for name in phase.updates}
             self._averaged_by_adam = [name for name in self.averages if name in always]
-            copy_dtype = DTYPES[tuning.precision] if tuning.weight_copies and tuning.precision != "fp32" else None
+            copy_dtype = DTYPES[config.precision] if config.weight_copies and config.precision != "fp32" else None
             optimised = {name: self.networks[name] for name in recipe.optimizers}
             self.flat = FlatWeights(
                 optimised, {name: self.averages[name] for name in self._averaged_by_adam}, copy_dtype
             )
         self._moments = {
             name: {
-                key: _new_moments(parameter, tuning) if self.flat is None else self.flat.moments(parameter)
+                key: _new_moments(parameter, config) if self.flat is None else self.flat.moments(parameter)
                 for key, parameter in self.trained[name].items()
             }
             for name in recipe.optimizers
         }
         self.optimizers = {phase.name: self._optimizer(recipe, phase.updates) for phase in recipe.phases}
-        scaled = tuning.precision == "fp16"
-        self.scalers = {phase.name: torch.amp.GradScaler(tuning.device.type, enabled=scaled) for phase in recipe.phases}
+        scaled = config.precision == "fp16"
+        self.scalers = {phase.name: torch.amp.GradScaler(config.device.type, enabled=scaled) for phase in recipe.phases}
 
     def _parameter_groups(self, recipe: Recipe, names: tuple[str, ...]) -> list[dict[str, Any]]:
         """Networks with the same settings share a group, and so a launch."""
@@ -76,18 +76,18 @@ class TrainingState:
             if len(decays) > 1:
                 raise UserError(f"engine.triton_adam needs one decay for the averages of {' and '.join(alike)}")
             if adam.schedule is not None:
-                adam = adam._replace(schedule=compiled(adam.schedule, self._tuning))
-            group = parameter_group(parameters, adam, self._tuning.device)
+                adam = adam._replace(schedule=compiled(adam.schedule, self._config))
+            group = parameter_group(parameters, adam, self._config.device)
             average = {"average_decay": decays.pop(), "average_ramp": recipe.average_ramp}
             groups.append(group | average | {"networks": owners})
         return groups
 
     def _optimizer(self, recipe: Recipe, names: tuple[str, ...]) -> torch.optim.Optimizer:
         """One for all that a phase trains, so that an fp16 overflow skips the whole phase."""
-        groups, tuning = self._parameter_groups(recipe, names), self._tuning
+        groups, config = self._parameter_groups(recipe, names), self._config
         if self.flat is not None:
             return TritonAdam(groups, self.flat)
-        optimizer = EagerAdam(groups, fused=tuning.fused_adam or None, capturable=tuning.cuda_graph)
+        optimizer = EagerAdam(groups, fused=config.fused_adam or None, capturable=config.cuda_graph)
         for name in names:  # Phases that train the same network share its moments.
             optimizer.state.update(zip(self.trained[name].values(), self._moments[name].values(), strict=True))
         return optimizer

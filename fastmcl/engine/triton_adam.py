@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastmcl.device import as_current
 from fastmcl.errors import UserError
-from fastmcl.triton_support import launching_on
 
 AUTOCAST_LAYERS = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 
@@ -144,7 +144,7 @@ class TritonAdam(torch.optim.Optimizer):
                 self._flat.check_in_place(parameter)
             lr, lr_tensor = (1.0, group["lr"]) if isinstance(group["lr"], Tensor) else (group["lr"], None)
             pairs = zip(parameters, group["networks"], strict=True)
-            with launching_on(train_step.device):
+            with as_current(train_step.device):
                 adam.launch_adam(
                     self._flat.buffers,
                     [self._flat.slots[p]._replace(averaged=name in averaged) for p, name in pairs],

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 
-from fastmcl.triton_support import launching_on
+from fastmcl.device import as_current
 
 
 def norm_in_groups(x: Tensor, norm: nn.Module, first_samples: int | None) -> Tensor:
@@ -43,7 +43,7 @@ def batch_norm_op(
     from fastmcl_kernels import launch_norm_forward
 
     buffers = running_mean, running_var, batches_tracked
-    with launching_on(x.device):
+    with as_current(x.device):
         return launch_norm_forward(
             _channels_last(x), weight, bias, *buffers, first_samples, momentum, eps, negative_slope
         )
@@ -68,7 +68,7 @@ def batch_norm_backward_op(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from fastmcl_kernels import launch_norm_backward
 
-    with launching_on(x.device):
+    with as_current(x.device):
         return launch_norm_backward(
             _channels_last(x), _channels_last(grad_y), weight, bias, statistics, first_samples, negative_slope
         )

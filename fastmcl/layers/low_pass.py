@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, conv_transpose2d
 
+from fastmcl.device import as_current
 from fastmcl.layers.switched import Switched
-from fastmcl.triton_support import launching_on
 
 TAPS = (1.0, 3.0, 3.0, 1.0)
 
@@ -22,7 +22,7 @@ def low_pass_op(x: Tensor, gain: float, stride: int, padding: int, doubles: bool
     from fastmcl_kernels.low_pass import launch_low_pass
 
     y = _empty_output(x, gain, stride, padding, doubles)
-    with launching_on(x.device):
+    with as_current(x.device):
         launch_low_pass(x.contiguous(memory_format=torch.channels_last), y, gain, stride, padding, doubles)
     return y
 

@@ -55,6 +55,6 @@ def renormalise(network: nn.Module) -> None:
     """
     for weight in normalised_weights(network):
         if weight.matrix.isfinite().all():  # A diverged run is reported by whoever reads its tensors.
-            u, v = _leading_vectors(weight.matrix.double().cpu())
+            u, v = _leading_vectors(weight.matrix.cpu().double())
             weight.u.copy_(u)
             weight.v.copy_(v)

@@ -5,9 +5,9 @@ import warnings
 
 import torch
 
+from fastmcl.device import is_triton_gpu, missing_toolchain
 from fastmcl.loss.checks import check_backend
 from fastmcl.loss.config import Backend
-from fastmcl.triton_support import is_triton_card, missing_toolchain
 
 
 @functools.cache
@@ -21,7 +21,7 @@ def has_toolchain() -> bool:
 def uses_triton(backend: Backend, device: torch.device) -> bool:
     """Whether `backend` means the Triton kernels on this device."""
     check_backend(backend)
-    if backend != "auto" or not is_triton_card(device):
+    if backend != "auto" or not is_triton_gpu(device):
         return backend == "triton"
     if torch.compiler.is_compiling():
         from fastmcl.loss.compile_time import has_toolchain_while_tracing

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastmcl.device import as_current, check_triton
 from fastmcl.loss.config import DISCRIMINATOR_TERMS, GENERATOR_TERMS, LossConfig
 from fastmcl.loss.reference import Terms
-from fastmcl.triton_support import check_runnable, launching_on
 
 
 def _first_present(ranked: Tensor | None, plain: Tensor | None) -> Tensor:
@@ -39,14 +39,14 @@ def run_forward(
     alpha, beta, gamma, lcnn_real, lcnn_fake and beta_load. The loss and the log share are differentiable.
     """
     features = _first_present(ranked, plain)
-    check_runnable(features.device)
+    check_triton(features.device)
     from fastmcl_kernels import Coefficients, Rows, launch_project, launch_terms
 
     ranked_rows, plain_rows = Rows.of(ranked), Rows.of(plain)
     heads = features.shape[1] if weight is None else weight.shape[0]
     n_ranked, n_plain = max(ranked_rows.layout.rows, 1), max(plain_rows.layout.rows, 1)
     divisors = (n_ranked * experts, n_ranked, n_ranked * heads, n_plain * heads) if mean else (1, 1, 1, 1)
-    with launching_on(features.device):
+    with as_current(features.device):
         outputs = launch_terms(
             ranked_rows,
             plain_rows,
@@ -99,7 +99,7 @@ def run_backward(
     """Return the gradients of those of the first four arguments that `wanted` marks."""
     from fastmcl_kernels import Rows, launch_gradients
 
-    with launching_on(logit_grads.device):
+    with as_current(logit_grads.device):
         gradients = launch_gradients(
             Rows.of(ranked),
             Rows.of(plain),

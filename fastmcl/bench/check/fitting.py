@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from fastmcl.config import Config
 from fastmcl.config_files import build_config
-from fastmcl.devices import is_out_of_memory
+from fastmcl.device import is_out_of_memory
 from fastmcl.errors import UserError
 from fastmcl.training.assemble import check_batches
 from fastmcl.training.memory import memory_for

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fastmcl.bench.check.finding import Finding, relative_error, worst
 from fastmcl.config import Config
+from fastmcl.engine.config import DTYPES, EngineConfig
 from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
-from fastmcl.engine.tuning import DTYPES, Tuning
 from fastmcl.layers.batch_norm import reference_batch_norm, triton_batch_norm
 from fastmcl.layers.low_pass import LowPass
 from fastmcl.loss.config import Backend, LossConfig
@@ -152,7 +152,7 @@ def compared(name: str, pairs: Iterable[Pair], remedy: str = "") -> Finding:
     return worst(name, errors, remedy)
 
 
-def check_kernels(config: Config, tuning: Tuning) -> Iterator[Finding]:
+def check_kernels(config: Config, tuning: EngineConfig) -> Iterator[Finding]:
     for name, in_use, pairs, remedy in (
         ("loss kernels", tuning.triton, _loss, "loss.backend=torch"),
         ("BatchNorm kernels", tuning.triton_norm, _batch_norm, "engine.triton_norm=false"),

@@ -11,10 +11,10 @@ from fastmcl.bench.check.finding import Finding
 from fastmcl.bench.random_data import random_samples
 from fastmcl.config import Config
 from fastmcl.config_files import build_config
-from fastmcl.devices import choose_device
+from fastmcl.device import choose_device
 from fastmcl.distributed.agreement import differing_networks
 from fastmcl.distributed.ranks import Ranks
-from fastmcl.engine.tuning import Tuning
+from fastmcl.engine.config import EngineConfig
 from fastmcl.errors import FastmclError
 from fastmcl.training.assemble import build_engine, small_set_recipe
 from fastmcl.training.tuning import decide_tuning
@@ -50,7 +50,7 @@ def _differing_networks(config: Config, ranks: int) -> list[str]:
         return json.loads(out.read_bytes())
 
 
-def check_ranks(config: Config, tuning: Tuning, ranks: int, note: Callable[[str], None]) -> Finding:
+def check_ranks(config: Config, tuning: EngineConfig, ranks: int, note: Callable[[str], None]) -> Finding:
     if ranks == 1:
         return Finding(NAME, remark="one rank; see --nproc")
     note(f"training a few steps on {ranks} ranks")

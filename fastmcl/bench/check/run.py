@@ -9,7 +9,7 @@ from fastmcl.bench.check.kernels import check_kernels
 from fastmcl.bench.check.ranks import check_ranks
 from fastmcl.bench.check.step import check_step
 from fastmcl.config import Config
-from fastmcl.devices import choose_device
+from fastmcl.device import choose_device
 from fastmcl.training.assemble import check_batches
 from fastmcl.training.tuning import decide_tuning
 

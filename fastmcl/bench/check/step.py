@@ -14,8 +14,8 @@ from fastmcl.bench.check.tapped import Gradients, State, TappedEngine, loss_scal
 from fastmcl.bench.check.updates import UPDATES, check_updates
 from fastmcl.config import Config
 from fastmcl.config_files import build_config, toml_value
+from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.orthogonal import orthogonalised
-from fastmcl.engine.tuning import Tuning
 from fastmcl.tasks.task import task_for
 from fastmcl.training.tuning import ABLATED, decide_tuning
 
@@ -85,7 +85,7 @@ def _orthogonalising(engine: TappedEngine) -> Finding:
                 if (found := engine.orthogonalised[phase.name].get(key)) is not None:
                     gradient = engine.gradients[phase.name][key].to(weight.device)
                     (exact,) = orthogonalised([gradient.cpu().float()], [weight.data.cpu()], decay, "fp32")
-                    (eager,) = orthogonalised([gradient], [weight.data], decay, engine.tuning.precision)
+                    (eager,) = orthogonalised([gradient], [weight.data], decay, engine.config.precision)
                     allowed = LEAST_ALLOWED + TIMES_EAGER_ERROR * relative_error(eager, exact)
                     errors.append((key, relative_error(found, exact), allowed))
     return worst("orthogonalising", errors)
@@ -94,7 +94,7 @@ def _orthogonalising(engine: TappedEngine) -> Finding:
 def _replay(engine: TappedEngine) -> Finding:
     """Enough steps in a row to replay every graph, and the first one twice. It leaves the engine without its graphs."""
     name = "replay against no replay"
-    if not engine.tuning.cuda_graph:
+    if not engine.config.cuda_graph:
         return Finding(name, remark="no CUDA graph")
     start = engine.state.snapshot()
 
@@ -116,7 +116,7 @@ def _replay(engine: TappedEngine) -> Finding:
     return worst(name, ((key, relative_error(replayed[key], fresh[key]), REPLAY_ERROR) for key in moved))
 
 
-def _fast_paths_in_use(tuning: Tuning) -> list[str]:
+def _fast_paths_in_use(tuning: EngineConfig) -> list[str]:
     return [key for key in PLAIN if getattr(tuning, "triton" if key == "loss.backend" else key.partition(".")[2])]
 
 

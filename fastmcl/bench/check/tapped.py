@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastmcl.bench.random_data import random_samples
 from fastmcl.config import Config
-from fastmcl.devices import synchronize
+from fastmcl.device import synchronize
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.orthogonal import is_orthogonalised
 from fastmcl.engine.recipe import Phase

@@ -47,7 +47,7 @@ def _updates(engine: TappedEngine, phase: Phase, step: int, before: State) -> di
         name: {key: tapped[f"{name}.{key}"].cpu() for key in engine.state.trained[name] if f"{name}.{key}" in tapped}
         for name in phase.updates
     }
-    if engine.tuning.precision == "fp16" and not all(
+    if engine.config.precision == "fp16" and not all(
         gradient.isfinite().all() for named in gradients.values() for gradient in named.values()
     ):
         return {}
@@ -59,7 +59,7 @@ def _updates(engine: TappedEngine, phase: Phase, step: int, before: State) -> di
             norm = math.hypot(*(gradient.double().norm().item() for gradient in together)) / scale
             factor *= min(1, adam.clip_norm / (norm + 1e-6))
             error = NORM_ERROR + 2 * max(torch.finfo(gradient.dtype).eps for gradient in together)
-        multiple = 1 if adam.schedule is None else adam.schedule(torch.tensor(step, device=engine.tuning.device)).item()
+        multiple = 1 if adam.schedule is None else adam.schedule(torch.tensor(step, device=engine.config.device)).item()
         updates[name] = Update(adam, gradients[name], factor, error, adam.lr * multiple)
     return updates
 

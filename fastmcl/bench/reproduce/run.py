@@ -16,7 +16,7 @@ from fastmcl.bench.reproduce.scoring import check_scores, history, open_scored, 
 from fastmcl.bench.reproduce.tables import Results, markdown
 from fastmcl.config import Config
 from fastmcl.config.local_paths import without_local_paths, without_path
-from fastmcl.devices import choose_device
+from fastmcl.device import choose_device
 from fastmcl.distributed.ranks import launched_by_torchrun
 from fastmcl.distributed.stopping import StopSignals
 from fastmcl.errors import STOPPED_STATUS, FastmclError, UserError
