@@ -4,10 +4,11 @@ import math
 import mmap
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
+from fastmcl.data.report import reading
 from fastmcl.errors import UserError
 
 CHANNEL_COUNTS = (1, 3, 4)
@@ -103,3 +104,23 @@ def point_slices(array: Sliceable, path: Path) -> Iterator[np.ndarray]:
 
 def fits_float32(values: np.ndarray) -> bool:
     return float(np.abs(values).max()) <= float(np.finfo(np.float32).max)
+
+
+def spread(array: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` rows, evenly spaced."""
+    rows = []
+    for index in np.linspace(0, len(array) - 1, min(count, len(array))).astype(np.int64):
+        rows.append(np.array(array[index]))
+        release_pages(array)
+    return np.stack(rows)
+
+
+def read_npy(path: Path) -> np.ndarray:
+    """Mapped, not read."""
+    with reading(path):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+def write_npy_header(file: BinaryIO, shape: tuple[int, ...], dtype: type = np.uint8) -> None:
+    """numpy pads the header, so that it can be written again in place with another first dimension."""
+    np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})

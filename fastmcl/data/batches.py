@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fastmcl.data.arrays import release_pages
-from fastmcl.data.mirror import Mirrored
+from fastmcl.data.dataset import Mirrored
+from fastmcl.device import pinned
 
 INDEX_TABLE_STEPS = 512
 PREFETCH = 4
@@ -21,7 +22,7 @@ class Order:
         self.count, self.batch, self.seed = count, batch, seed
         self.rank_batch = batch // ranks
         self._offsets = rank * self.rank_batch + np.arange(self.rank_batch)
-        # A tiny set is shuffled many epochs at a time.
+        # A tiny dataset is shuffled many epochs at a time.
         self._epochs_per_block = max(1, 2**14 // count)
         self._cached: tuple[int, np.ndarray] = (-1, np.empty(0))
 
@@ -45,24 +46,16 @@ class Batches(Protocol):
     """Draws the same rows from one or more arrays, such as images and their labels."""
 
     nbytes: int
-    """What the whole set would take on the device."""
+    """What the whole dataset would take on the device."""
 
     def move_to_device(self) -> None:
-        """Hold the whole set on the device from now on. The batches stay the same."""
+        """Hold the whole dataset on the device from now on. The batches stay the same."""
 
     def stage(self, step: int) -> None:
         """The host's part, before a step. It queues copies and never waits for the device."""
 
     def draw(self, step: Tensor) -> list[Tensor]:
         """The device's part, inside the step, where a CUDA graph can replay it."""
-
-
-def _host_tensor(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    if device.type != "cuda":
-        return tensor
-    with torch.cuda.device(device):  # A new thread would otherwise open a context on card 0.
-        return tensor.pin_memory()
 
 
 def _upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -75,7 +68,7 @@ def _upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class ArrayBatches:
-    """Fills the same tensors before every step, so that a CUDA graph stays valid when the set moves to the device.
+    """Fills the same tensors before every step, so that a CUDA graph stays valid when the data moves to the device.
 
     Until it does, a thread gathers the next few batches from the memory map while the device works. Afterwards the
     device gathers each batch itself, by a table of the next few hundred steps' indices.
@@ -111,7 +104,7 @@ class ArrayBatches:
         first_step = step - step % INDEX_TABLE_STEPS
         if first_step != self._first_step:
             indices = self._order.indices(first_step, INDEX_TABLE_STEPS)
-            self._table.copy_(_host_tensor(indices, self._device), non_blocking=True)
+            self._table.copy_(pinned(torch.from_numpy(indices), self._device), non_blocking=True)
             self._first_step = first_step
         rows = self._table[step - first_step]
         for whole, batch in zip(self._resident, self._batch, strict=True):
@@ -123,7 +116,7 @@ class ArrayBatches:
 
     def _gather(self, step: int) -> list[Tensor]:
         indices = self._order.indices(step, 1)[0]
-        batch = [_host_tensor(np.ascontiguousarray(array[indices]), self._device) for array in self._arrays]
+        batch = [pinned(torch.from_numpy(np.ascontiguousarray(array[indices])), self._device) for array in self._arrays]
         release_pages(self._arrays[0])
         return batch
 
@@ -135,7 +128,7 @@ class ArrayBatches:
 
 
 class UnpairedBatches:
-    """Sets of different sizes, each in an order of its own."""
+    """Datasets of different sizes, each in an order of its own."""
 
     def __init__(self, parts: list[Batches]) -> None:
         self._parts = parts

@@ -1,4 +1,4 @@
-"""The folder that keeps what is slow to make: decoded sets, listings of tars, and digests."""
+"""The folder that keeps what is slow to make: decoded datasets, listings of tars, and digests."""
 
 import hashlib
 import json
@@ -8,8 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from fastmcl.data.arrays import slices
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, locked, write_atomically
+
+REHASHED_BYTES = 2**26
+"""A smaller array is hashed faster than the cache is worth."""
 
 
 def cache_folder(chosen: str = "") -> Path:
@@ -57,3 +63,25 @@ def made_once(path: Path, make: Callable[[], Any], still_holds: Callable[[Any], 
                 record.unlink(missing_ok=True)  # Or a crash could leave it beside another array.
             write_atomically(record, json.dumps(make()).encode())
         return read()
+
+
+def array_digest(array: np.ndarray) -> str:
+    digest = hashlib.sha256(ascii((array.dtype.str, array.shape)).encode())
+    for rows in slices(array):
+        digest.update(rows.data)
+    return digest.hexdigest()
+
+
+def _digest_record(path: Path, cache: Path) -> Path:
+    return cache / "digests" / f"{cache_key(file_version(path))}.json"
+
+
+def remember_digest(path: Path, cache: Path, digest: str) -> None:
+    made_once(_digest_record(path, cache), lambda: digest)
+
+
+def mapped_digest(array: np.ndarray, path: Path, cache: Path) -> str:
+    """The digest of the array in the file `path`, which if it is large is read once and not at every start."""
+    if array.nbytes < REHASHED_BYTES and not _digest_record(path, cache).exists():
+        return array_digest(array)
+    return str(made_once(_digest_record(path, cache), lambda: array_digest(array)))

@@ -4,25 +4,29 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
+from fastmcl.config import Config
 from fastmcl.config.data import DataSettings, Size
 from fastmcl.data.account import Account, some
 from fastmcl.data.array_files import read_array
-from fastmcl.data.arrays import release_pages, slices
+from fastmcl.data.arrays import slices
+from fastmcl.data.arrays import spread as spread
+from fastmcl.data.builtin import downloaded, is_ring, ring_points, stacked
 from fastmcl.data.cache import cache_folder as cache_folder
 from fastmcl.data.cache import cache_key, made_once
+from fastmcl.data.dataset import Dataset
 from fastmcl.data.decode import Outcome, Progress, are_still_unreadable, check_skipped, decode_into
 from fastmcl.data.digests import array_digest, mapped_digest
 from fastmcl.data.frame import Frame, has_stray_hidden_colour
 from fastmcl.data.labels import Labels
-from fastmcl.data.mirror import Mirrored
 from fastmcl.data.point_files import write_points
 from fastmcl.data.ranges import BYTES, Ranges
+from fastmcl.data.report import no_progress
 from fastmcl.data.sentences import cached_embeddings
 from fastmcl.data.source import Source
 from fastmcl.data.sources import AUTOMATIC, find_source
@@ -32,66 +36,12 @@ DECODER_VERSION = 3
 """Raise it whenever the same files would decode to other pixels."""
 
 
-@dataclass
-class Samples:
-    array: np.ndarray
-    """uint8 NHWC images or `[N, D]` points (float32 where it keeps their detail), usually a memory map."""
-    read_classes: Callable[[], np.ndarray | None] = lambda: None
-    """Each sample's class as the files name it, or None unless every sample has one."""
-    notes: list[str] = field(default_factory=list)
-    """Warnings: what was left out, and readings that may not be the intended ones."""
-    names: list[str] = field(default_factory=list)
-    """Each sample's file, where it has one."""
-    conditions: np.ndarray | None = None
-    """What a conditional generator gets: each sample's class number, caption embeddings, or another domain's images."""
-    caption_spans: np.ndarray | None = None
-    """`[N, 2]`: the row of each sample's first caption in `conditions`, and how many it has."""
-    captions_digest: str = ""
-    account: list[str] = field(default_factory=list)
-    """Lines that say what was taken, its classes, and what was converted."""
-    known_digest: Callable[[], str] | None = None
-    """Gives `array_digest(array)` without reading the array again."""
-    other_domain: "Samples | None" = None
-    """For translation: the set whose array is `conditions`."""
-    unmirrored: "Samples | None" = None
-    """With data.mirror: the first half alone."""
-
-    def with_mirror_images(self) -> "Samples":
-        """Twice as many samples. A mirror image has the class and the captions of its original."""
-        classes, spans = self.read_classes(), self.caption_spans
-        both = None if classes is None else np.tile(classes, 2)
-        return replace(
-            self,
-            array=cast(np.ndarray, Mirrored(self.array)),
-            read_classes=lambda: both,
-            names=self.names * 2,
-            caption_spans=None if spans is None else np.tile(spans, (2, 1)),
-            account=[*self.account, f"mirror  added the mirror images of all {len(self.array):,}"],
-            known_digest=lambda: hashlib.sha256(f"{self.digest()} mirrored".encode()).hexdigest(),
-            unmirrored=self,
-        )
-
-    def read_labels(self) -> np.ndarray | None:
-        """The classes as int64 from 0, in the order of their names."""
-        classes = self.read_classes()
-        return None if classes is None else np.unique(classes, return_inverse=True)[1].astype(np.int64)
-
-    def class_names(self) -> tuple[str, ...]:
-        classes = self.read_classes()
-        return () if classes is None else tuple(map(str, np.unique(classes)))
-
-    def digest(self) -> str:
-        """Of every value in `array`."""
-        return array_digest(self.array) if self.known_digest is None else self.known_digest()
-
-
-def spread(array: np.ndarray, count: int) -> np.ndarray:
-    """Up to `count` rows, evenly spaced."""
-    rows = []
-    for index in np.linspace(0, len(array) - 1, min(count, len(array))).astype(np.int64):
-        rows.append(np.array(array[index]))
-        release_pages(array)
-    return np.stack(rows)
+class Samples(Dataset):  # ALIAS
+    def __new__(cls, array, read_classes=lambda: None, notes=(), names=(), conditions=None, caption_spans=None):  # type: ignore
+        dataset = Dataset({"points" if array.ndim == 2 else "images": array}, conditions=conditions)
+        dataset.columns |= {"names": np.array(names, object)} if names else {}
+        dataset.columns |= {} if caption_spans is None else {"captions": caption_spans}
+        return dataset if read_classes() is None else dataset.with_classes(read_classes())
 
 
 def _labels(source: Source, count: Callable[[], int], needed_by: str, settings: DataSettings) -> Labels | None:
@@ -127,19 +77,21 @@ def _leave_out(source: Source, present: np.ndarray, lack: str, settings: DataSet
     return present
 
 
-def _samples(source: Source, array: np.ndarray, kept: np.ndarray, labels: Labels | None) -> Samples:
+def _samples(source: Source, array: np.ndarray, kept: np.ndarray, labels: Labels | None) -> Dataset:
     """`kept` marks the source's samples that are in `array`."""
     account, classes = source.account, None
     if labels is not None and (labels := labels.of_rows(kept)).present.any():
         account.add("classes", labels.describe())
         classes = labels.values if labels.present.all() else None
     names = list(itertools.compress(source.names() or [], kept))
-    return Samples(array, lambda: classes, account.warnings, names, account=account.lines)
+    columns = {"points" if array.ndim == 2 else "images": array} | ({"names": np.array(names, object)} if names else {})
+    dataset = Dataset(columns, report=account)
+    return dataset if classes is None else dataset.with_classes(classes)
 
 
 def load_points(
     path: Path, cache: Path | None = None, *, settings: DataSettings = AUTOMATIC, labels_for: str = ""
-) -> Samples:
+) -> Dataset:
     """`labels_for` names the setting that needs labels, if one does."""
     cache = cache or cache_folder(settings.cache)
     source = find_source(path, settings=settings, cache=cache, points=True)
@@ -157,7 +109,7 @@ def load_points(
     if kept is not None:
         return _samples(source, points[kept], kept, labels)
     samples = _samples(source, points, np.ones(len(points), bool), labels)
-    samples.known_digest = lambda: mapped_digest(points, file, cache)
+    samples.digests["points"] = lambda: mapped_digest(points, file, cache)
     return samples
 
 
@@ -192,7 +144,7 @@ def _kept(outcome: Outcome, wanted: np.ndarray | None) -> np.ndarray:
 
 def pack_images(
     source: Source, out: Path, size: Size, channels: int, progress: Progress, settings: DataSettings = AUTOMATIC
-) -> Samples:
+) -> Dataset:
     """Decode a set into the .npy file `out`."""
     outcome = decode_into(out, source, Frame.of(size, channels, settings), settings, progress)
     _report(source.account, outcome)
@@ -213,7 +165,7 @@ class ImageLoader:
     def _frame(self) -> Frame:
         return Frame.of(self.size, self.channels, self.settings)
 
-    def images(self, source: Source, labels_for: str = "") -> Samples:
+    def images(self, source: Source, labels_for: str = "") -> Dataset:
         """`labels_for` names the setting that needs labels, if one does. Images without one are then left out."""
         if not labels_for:
             return self._decoded(source, None, None)[0]
@@ -221,7 +173,7 @@ class ImageLoader:
         wanted = None if labels is None else _leave_out(source, labels.present, "label", self.settings)
         return self._decoded(source, wanted, labels)[0]
 
-    def captioned(self, source: Source, encoder: str) -> Samples:
+    def captioned(self, source: Source, encoder: str) -> Dataset:
         captions = source.captions() or []
         if not any(captions):
             raise UserError(
@@ -234,12 +186,12 @@ class ImageLoader:
         captions = list(itertools.compress(captions, kept))
         counts = np.array([len(texts) for texts in captions])
         texts = list(itertools.chain.from_iterable(captions))
-        samples.conditions = cached_embeddings(texts, encoder, self.cache)
-        samples.caption_spans = np.stack([counts.cumsum() - counts, counts], axis=1)
-        samples.captions_digest = hashlib.sha256(json.dumps([texts, counts.tolist()]).encode()).hexdigest()
+        samples.conditions = samples.embeddings = cached_embeddings(texts, encoder, self.cache)
+        samples.columns["captions"] = np.stack([counts.cumsum() - counts, counts], axis=1)
+        samples.digests["captions"] = lambda: hashlib.sha256(json.dumps([texts, counts.tolist()]).encode()).hexdigest()
         return samples
 
-    def _decoded(self, source: Source, wanted: np.ndarray | None, labels: Labels | None) -> tuple[Samples, np.ndarray]:
+    def _decoded(self, source: Source, wanted: np.ndarray | None, labels: Labels | None) -> tuple[Dataset, np.ndarray]:
         """The samples, and the mask of the source's images that are among them."""
         packed = _already_packed(source, self._frame, self.settings, self.cache) if wanted is None else None
         if packed is None:
@@ -249,9 +201,9 @@ class ImageLoader:
             array, kept = packed, np.ones(len(packed), bool)
         samples = _samples(source, array, kept, labels or _labels(source, lambda: len(kept), "", self.settings))
         if packed is None:
-            samples.known_digest = lambda: outcome.digest
+            samples.digests["images"] = lambda: outcome.digest
         else:
-            samples.known_digest = lambda: mapped_digest(array, source.path, self.cache)
+            samples.digests["images"] = lambda: mapped_digest(array, source.path, self.cache)
         return samples, kept
 
     def _through_cache(self, source: Source, wanted: np.ndarray | None) -> tuple[np.ndarray, Outcome]:
@@ -276,13 +228,88 @@ class ImageLoader:
 
 def load_images(
     path: Path, size: Size, channels: int, cache: Path, progress: Progress, *, settings: DataSettings = AUTOMATIC
-) -> Samples:
+) -> Dataset:
     """`size` is a square's side, or (height, width). `settings` give the fit and the filter."""
     source = find_source(path, settings=settings, cache=cache)
     return ImageLoader(size, channels, cache, progress, settings).images(source)
 
 
-def load_like(path: Path, data: DataSettings, progress: Progress) -> Samples:
+def load_like(path: Path, data: DataSettings, progress: Progress) -> Dataset:
     """Pictures other than a run's own set, brought to its size and channels as that set was."""
     settings = data.for_other_files()
     return load_images(path, data.size, data.channels, cache_folder(data.cache), progress, settings=settings)
+
+
+def load_dataset(
+    settings: DataSettings,
+    path: str | Path = "",
+    *,
+    points: bool = False,
+    labels_for: str = "",
+    encoder: str | None = None,
+    progress: Progress = no_progress,
+) -> Dataset:
+    from fastmcl.data.real_set import came_from_python, located
+
+    cache, path = cache_folder(settings.cache), path or settings.path
+    if points and settings.mirror:
+        raise UserError("data.mirror flips images, and this run takes points")
+    if points and not path and is_ring(settings):
+        return Dataset({"points": ring_points()})
+    path = located(str(path), settings) if path else downloaded(settings.dataset, cache)
+    own = settings
+    if came_from_python(path, settings):
+        if encoder is not None:
+            raise UserError("captions are read from files, not from a Dataset or an array; give the data as a path")
+        own = DataSettings(fit=settings.fit, resample=settings.resample, legacy=settings.legacy)
+    if points:
+        return load_points(path, cache, settings=own, labels_for=labels_for)
+    source = find_source(path, settings=own, cache=cache)
+    loader = ImageLoader(settings.size, 1 if settings.stack_channels else settings.channels, cache, progress, own)
+    if settings.stack_channels:
+        dataset = stacked(loader.images(source, "data.stack_channels"), cache)
+    else:
+        dataset = loader.images(source, labels_for) if encoder is None else loader.captioned(source, encoder)
+    return dataset.with_mirror_images() if settings.mirror else dataset
+
+
+@dataclass
+class Loader:
+    """`load_dataset` with a run's settings, as a task gets it."""
+
+    config: Config
+    progress: Progress = no_progress
+
+    def load(self, path: str = "", *, points: bool = False, labels_for: str = "", captions: bool = False) -> Dataset:
+        data, encoder = self.config.data, self.config.text.encoder if captions else None
+        return load_dataset(data, path, points=points, labels_for=labels_for, encoder=encoder, progress=self.progress)
+
+    def images(self, labels_for: str = "") -> Dataset:
+        return self.load(labels_for=labels_for)
+
+    def points(self, labels_for: str = "") -> Dataset:
+        return self.load(points=True, labels_for=labels_for)
+
+    def captioned_images(self) -> Dataset:  # ALIAS
+        return self.load(captions=True)
+
+    def target_images(self) -> Dataset:  # ALIAS
+        return self.load(self.config.data.target)
+
+
+def check_paths(settings: DataSettings) -> None:
+    from fastmcl.data import real_set
+
+    real_set.check_paths(settings)
+
+
+def store_dataset(*arguments: Any, **options: Any) -> tuple[Path, Account]:
+    from fastmcl.data import datasets
+
+    return datasets.store_dataset(*arguments, **options)
+
+
+def decode_in_memory(images: Any, settings: DataSettings, progress: Progress) -> tuple[np.ndarray, list[str]]:
+    from fastmcl.data import datasets
+
+    return datasets.decode_in_memory(images, settings, progress)

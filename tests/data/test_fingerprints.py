@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fastmcl.config_files import build_config
-from fastmcl.data import digests
-from fastmcl.data.real_set import is_same_data
+from fastmcl.data import cache
+from fastmcl.data.old_runs import is_same_data
 from fastmcl.tasks.samples import fingerprint, load_samples
 
 COUNT = 2100
@@ -54,11 +54,11 @@ def test_one_caption_makes_other_data(write, hashed_words):
 
 
 def test_a_set_is_the_same_in_any_form_and_is_hashed_once(arrays, monkeypatch):
-    monkeypatch.setattr(digests, "REHASHED_BYTES", 0)
+    monkeypatch.setattr(cache, "REHASHED_BYTES", 0)
     np.savez("set.npz", images=arrays["images"])
     saved, _ = loaded({})
     assert loaded({"data.path": "set.npz"})[0] == saved
-    monkeypatch.setattr(digests, "slices", None)
+    monkeypatch.setattr(cache, "slices", None)
     assert loaded({})[0] == loaded({"data.path": "set.npz"})[0] == saved
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fastmcl.data.batches import ArrayBatches, Order
-from fastmcl.data.mirror import Mirrored
+from fastmcl.data.dataset import Mirrored
 from fastmcl.errors import UserError
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)

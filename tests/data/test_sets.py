@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
-from fastmcl.data import decode, download
+from fastmcl.data import builtin, decode
 from fastmcl.data.load import load_images
 from fastmcl.errors import UserError
 from helpers.commands import blobs, last_checkpoint
@@ -174,7 +174,7 @@ def test_a_preset_downloads_once_and_says_what_to_do_when_it_cannot(fastmcl, tin
 
     monkeypatch.setattr(datasets, "MNIST", offline)
     err = fastmcl(*train, status=2).err
-    assert "no route" in err and download.BY_HAND["mnist"] in err and "--data" in err and not Path("runs").exists()
+    assert "no route" in err and builtin.BY_HAND["mnist"] in err and "--data" in err and not Path("runs").exists()
     monkeypatch.setattr(datasets, "MNIST", lambda root, download: write_mnist(f"{root}/MNIST/raw"))
     assert "12 images" in fastmcl(*train).out
     monkeypatch.setattr(datasets, "MNIST", offline)
