@@ -62,6 +62,23 @@ def test_links_settings_and_presets_exist(page):
     assert set(re.findall(r"fastmcl train ([a-z][\w-]+)\s", text)) <= presets().keys()
 
 
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub("```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall("^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_linked_sections_exist(page):
+    links = re.findall(r"\]\(([^)#:]*)#([^)]+)\)", page.read_text(encoding="utf-8"))
+    assert [(file, name) for file, name in links if name not in anchors(page.parent / (file or page.name))] == []
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in ROOT.glob("docs/*.md")) <= 17_000
+
+
 def test_the_snippets_run(fastmcl, tiny):
     fastmcl("train", *tiny, "--out", "runs/mine", "--steps", 1)
     for page in ("docs/loss.md", "docs/generating.md"):
