@@ -9,10 +9,11 @@ from fastmcl.errors import FastmclError, UserError
 
 
 def _cause(error: BaseException) -> str:
-    """The first line, and the user's line if the compiler names one."""
+    """The first sentence, and the user's line if the compiler names one."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     places = [line for line in lines if line.startswith('File "') and "/torch/" not in line]
-    return " ".join([*lines[:1], *(f"({place})" for place in places[-1:])])[:400] or type(error).__name__
+    opening = lines[:2] if lines and lines[0].endswith(":") else lines[:1]  # As in "backend='inductor' raised:".
+    return " ".join([*opening, *(f"({place})" for place in places[-1:])])[:400] or type(error).__name__
 
 
 def _cannot_compile(error: BaseException) -> UserError:

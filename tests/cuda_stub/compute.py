@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "1"
+os.environ["TORCH_DISABLE_NATIVE_JIT"] = "1"  # torch's own Python override of bmm would call ours without end.
 os.environ["TORCHINDUCTOR_CACHE_DIR"] += "-interpreted"
 sys.path[0] = str(Path(__file__).parents[1])
 
