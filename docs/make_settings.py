@@ -7,11 +7,10 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from fastmcl.config import Config
-from fastmcl.config_files import toml_value
+from fastmcl.config.load import toml_value, validate
 
 INTRODUCTION = """\
-<!-- Written by `make settings` from fastmcl/config/. Change the docstrings there, not this file. -->
+<!-- Written by `make settings` from the docstrings of the settings. Change those, not this file. -->
 # Settings
 
 Set these in [a TOML file](training.md#your-own-config), with `--set key=value`, or [from Python](api.md#train).
@@ -48,7 +47,7 @@ def row(key: str, default: Any, annotation: Any, text: str) -> str:
 
 def page() -> str:
     parts = [INTRODUCTION]
-    for name, section in Config():
+    for name, section in validate({}):
         texts = docstrings(type(section))
         parts.append(f"\n## {name}\n\n| key | default | |\n| --- | --- | --- |\n")
         for key, field in type(section).model_fields.items():

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from fastmcl.api import load_generator as load_generator
     from fastmcl.api import open_run as open_run
     from fastmcl.api import train as train
+    from fastmcl.config.schema import register_settings as register_settings
+    from fastmcl.config.values import Section as Section
     from fastmcl.errors import FastmclError as FastmclError
     from fastmcl.errors import UserError as UserError
     from fastmcl.evaluation.run import Run as Run
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from fastmcl.loss.modules import MCLLoss as MCLLoss
     from fastmcl.models.registry import ModelSpec as ModelSpec
     from fastmcl.models.registry import register_model as register_model
+    from fastmcl.tasks.conditions import Condition as Condition
     from fastmcl.tasks.task import Task as Task
     from fastmcl.tasks.task import register_task as register_task
     from fastmcl.training.callbacks import Callback as Callback
@@ -43,6 +46,9 @@ _MODULES = {
     "open_run": "api",
     "register_model": "models.registry",
     "register_task": "tasks.task",
+    "Condition": "tasks.conditions",
+    "Section": "config.values",
+    "register_settings": "config.schema",
     "train": "api",
 }
 __all__ = list(_MODULES)

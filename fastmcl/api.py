@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from fastmcl.cli.display import Display
 from fastmcl.config import flatten
+from fastmcl.display.progress import Display
 from fastmcl.distributed.ranks import is_first_rank
 from fastmcl.distributed.stopping import StopSignals
 from fastmcl.errors import UserError
@@ -31,6 +31,30 @@ def _path(given: AnyPath, name: str) -> Path:
     if not os.fspath(given):
         raise UserError(f"the path for {name} is empty")
     return Path(given).expanduser()
+
+
+def training_request(
+    preset: AnyPath | None,
+    data: Any,
+    target: Any,
+    out: AnyPath | None,
+    resume: AnyPath | None,
+    settings: Mapping[str, Any] | None,
+) -> Request:
+    """The arguments of `train`, or of the command, checked and with their paths expanded."""
+    if not isinstance(settings, Mapping | None):
+        raise UserError(f'settings takes a dict, as in settings={{"model.heads": 5}}; got {settings!r}')
+    if not isinstance(preset, str | os.PathLike | None):
+        raise UserError(f"preset is a name or a TOML file; got a {type(preset).__name__}. Give a dataset as data=")
+    overrides, datasets = flatten(settings or {}), {}
+    for setting, option, given in (("data.path", "--data", data), ("data.target", "--target", target)):
+        if isinstance(given, str | os.PathLike):
+            overrides[setting] = str(_path(given, option))
+        elif given is not None:
+            datasets[setting] = given
+    folders = (None if given is None else _path(given, name) for name, given in (("out", out), ("resume", resume)))
+    source = str(_path(preset, "preset").absolute()) if isinstance(preset, os.PathLike) else preset
+    return Request(source, overrides, next(folders), next(folders), datasets)
 
 
 def train(
@@ -58,20 +82,7 @@ def train(
         callbacks: instances of `Callback`, or functions that are given each line of the log.
         display: show the run as the command does. Without it, only warnings are shown.
     """
-    if not isinstance(settings, Mapping | None):
-        raise UserError(f'settings takes a dict, as in settings={{"model.heads": 5}}; got {settings!r}')
-    if not isinstance(preset, str | os.PathLike | None):
-        raise UserError(f"preset is a preset's name or a TOML file; got a {type(preset).__name__}. Give a set as data=")
-    overrides, datasets = flatten(settings or {}), {}
-    for setting, given in (("data.path", data), ("data.target", target)):
-        if isinstance(given, str | os.PathLike):
-            overrides[setting] = str(_path(given, setting))
-        elif given is not None:
-            datasets[setting] = given
-    folders = (None if given is None else _path(given, name) for name, given in (("out", out), ("resume", resume)))
-    source = str(_path(preset, "preset").absolute()) if isinstance(preset, os.PathLike) else preset
-    request = Request(source, overrides, next(folders), next(folders), datasets)
-
+    request = training_request(preset, data, target, out, resume, settings)
     if not isinstance(callbacks, Iterable):
         raise UserError("callbacks takes a list, as in callbacks=[print]")
     listeners = [as_callback(callback) for callback in callbacks]

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fastmcl.device import DEVICE_TYPES, is_cpu
+
 
 def _full_precision(stack: ExitStack) -> None:
     with suppress(RuntimeError):  # torch refuses this older switch once its newer ones are in use.
@@ -39,21 +41,11 @@ def torch_defaults() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        if torch.get_default_device().type != "cpu":  # This slows every call of torch, so only where it is needed.
+        if not is_cpu(torch.get_default_device()):  # This slows every call of torch, so only where it is needed.
             stack.enter_context(torch.device("cpu"))
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        for device in filter(torch.is_autocast_enabled, DEVICE_TYPES):
             stack.enter_context(torch.autocast(device, enabled=False))
         _full_precision(stack)
         _usual_algorithms(stack)
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
             yield
-
-
-@contextmanager
-def keeping_gpu_state(device: torch.device) -> Iterator[None]:
-    """Afterwards the current GPU, and this one's random numbers, are as before."""
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(torch.random.fork_rng(devices=[device]))
-        yield

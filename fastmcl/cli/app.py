@@ -49,7 +49,7 @@ def _options(
 
 
 def _fail(message: str, status: int) -> None:
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
 
     terminal.complain(message)
     sys.exit(status)
@@ -64,7 +64,7 @@ def main() -> None:
     except FastmclError as error:
         _fail(str(error), error.exit_status)
     except (RuntimeError, MemoryError) as error:
-        from fastmcl.devices import allocation_failure, is_out_of_memory
+        from fastmcl.device import allocation_failure, is_out_of_memory
 
         if not is_out_of_memory(error):
             raise

@@ -2,21 +2,17 @@
 
 from contextlib import closing
 
-from fastmcl.cli import terminal
-from fastmcl.cli.display import Display
-from fastmcl.cli.outlet import unfailing_output
-from fastmcl.config_files import to_toml
-from fastmcl.devices import choose_device
+from fastmcl.device import choose_device
+from fastmcl.display import terminal
+from fastmcl.display.outlet import unfailing_output
+from fastmcl.display.progress import Display
 from fastmcl.distributed.ranks import is_first_rank
 from fastmcl.distributed.stopping import StopSignals
 from fastmcl.errors import STOPPED_STATUS, FastmclError
-from fastmcl.tasks.samples import load_samples, shapes_need_data, shapes_of
-from fastmcl.training.plan import Request, check_plan_fits, make_plan
-from fastmcl.training.resume import describe_changes
+from fastmcl.training.assemble import engine_config_for
+from fastmcl.training.dry_run import dry_run
+from fastmcl.training.plan import Request, make_plan
 from fastmcl.training.session import run_training
-from fastmcl.training.summary import describe_engine
-from fastmcl.training.transfer import check_generator_fits
-from fastmcl.training.tuning import decide_tuning
 
 
 def train_here(request: Request, profile: bool) -> int:
@@ -39,21 +35,10 @@ def launch_ranks(request: Request, ranks: int, arguments: list[str]) -> int:
     from fastmcl.distributed.launch import launch  # torchrun takes a while to import.
 
     config = make_plan(request, request.folder(), ranks, lambda _: None).config
-    decide_tuning(config, choose_device(config.engine.device, ranks - 1))
+    engine_config_for(config, choose_device(config.engine.device, ranks - 1))
     return launch(ranks, ["-m", "fastmcl", *arguments])
 
 
 def print_plan(request: Request, ranks: int) -> None:
-    folder = request.folder()
-    plan = make_plan(request, folder, ranks, terminal.warn)
-    config = plan.config
-    tuning = decide_tuning(config, choose_device(config.engine.device))
-    check_plan_fits(plan, folder, tuning, ranks)
-    if plan.source is not None and shapes_need_data(config):
-        check_generator_fits(config, shapes_of(config, load_samples(config)), plan.source)
-    lines = *describe_engine(config, tuning, ranks), *tuning.notes, *describe_changes(plan.changes, plan.step)
-    comments = [f"# {line}" for line in lines]
-    if plan.awaiting_set_size:
-        comments.append('# What is "auto" under [optimizer] is decided when the set has been counted.')
-    for line in [*comments, "", *to_toml(config, plan.awaiting_set_size).splitlines()]:
+    for line in dry_run(request, ranks, terminal.warn).splitlines():
         terminal.out.print(terminal.printable(line), soft_wrap=True)  # Unwrapped, so that it stays TOML.

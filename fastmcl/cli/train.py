@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from fastmcl.cli.options import Assignments, Plugins
-from fastmcl.errors import UserError
 
 
 def train(
@@ -24,7 +23,7 @@ def train(
     ] = None,
     steps: Annotated[int | None, Option(help="The step to stop at.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the weights, the data's order and the noise.")] = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
     assignments: Assignments = None,
     nproc: Annotated[int, Option(min=1, help="Ranks to start on this node, one a GPU.")] = 1,
     profile: Annotated[bool, Option("--profile", help="First show where a step's time goes.")] = False,
@@ -32,23 +31,19 @@ def train(
     dry_run: Annotated[bool, Option("--dry-run", help="Check and print the settings, and start no run.")] = False,
 ) -> None:
     """Train a GAN."""
+    from fastmcl.api import training_request
     from fastmcl.cli import job
-    from fastmcl.config_files import parse_assignments
+    from fastmcl.config.load import parse_assignments
     from fastmcl.distributed.ranks import launched_by_torchrun
-    from fastmcl.training.plan import Request
 
     flags = {
-        "data.path": data,
-        "data.target": target,
         "train.init_from": init_from,
         "train.steps": steps,
         "train.seed": seed,
         "engine.device": device,
     }
-    if data == "":
-        raise UserError("--data is empty")
     overrides = parse_assignments(assignments or []) | {k: v for k, v in flags.items() if v is not None}
-    request = Request(source, overrides, out, resume)
+    request = training_request(source, data, target, out, resume, overrides)
     if dry_run:
         job.print_plan(request, int(os.environ.get("WORLD_SIZE", nproc)))
     elif nproc > 1 and not launched_by_torchrun():
@@ -61,11 +56,11 @@ def presets(
     name: Annotated[str | None, Argument(help="Print this preset's TOML.")] = None, plugin: Plugins = None
 ) -> None:
     """List the presets, or print one to start your own from."""
-    from fastmcl import config_files
-    from fastmcl.cli import terminal
+    from fastmcl.config import load
+    from fastmcl.display import terminal
 
     if name is not None:
-        print(config_files.preset_text(name), end="")
+        print(load.preset_text(name), end="")
         return
-    rows = ([preset, text.splitlines()[0].removeprefix("# ")] for preset, text in config_files.presets().items())
+    rows = ([preset, text.splitlines()[0].removeprefix("# ")] for preset, text in load.presets().items())
     terminal.print_table("Presets", ["name", "what it trains"], rows, text_columns=2)

@@ -8,7 +8,6 @@ from pydantic import BeforeValidator, field_validator
 from fastmcl.config.values import Probability, Section
 
 Dataset = Literal["", "ring", "mnist", "fashion-mnist", "cifar10", "svhn"]
-Format = Literal["auto", "pictures", "npy-pictures", "arrays", "parquet", "tar", "zip", "csv"]
 Fit = Literal["crop", "pad", "stretch"]
 Resample = Literal["lanczos", "nearest"]
 
@@ -79,9 +78,9 @@ class DataSettings(Section):
     placement: Literal["auto", "device", "stream"] = "auto"
     """Hold the set on the device, or stream it from a memory map. "auto" holds it [if room
     remains](runs.md#before-step-one)."""
-    format: Format = "auto"
+    format: str = "auto"
     """Which files are the set, in a folder that [holds several kinds](data.md#what-was-taken). All of that kind are
-    joined."""
+    joined. Takes `pictures`, `npy-pictures`, `arrays`, `parquet`, `tar`, `zip`, `csv` or a format of your own."""
     split: Literal["train", "validation", "test", "all"] = "train"
     """Which part to take of a set that is divided."""
     key: str = ""

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastmcl.config import Config
+from fastmcl.config.schema import Config, keys_marked
+from fastmcl.config.values import NAME_OR_PATH
 from fastmcl.errors import UserError
 
 PATH_KEYS = ("data.path", "data.target", "data.cache", "train.init_from")
-NAME_OR_PATH_KEYS = ("eval.features", "text.encoder")
 WITHHELD = "(local path)"
 """What a file that may be passed on says in a path's place. Even the path's last part could be a user's name."""
 # From the root, a home, a parent folder or a drive, alone or after a separator. A URL's // is none of those.
@@ -24,13 +24,13 @@ def without_path(value: Any) -> Any:
 
 def without_local_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted settings, such as `config.flat()`, made fit to publish."""
-    public = dict(settings)
+    public, names_or_paths = dict(settings), keys_marked(NAME_OR_PATH)
     for key, value in settings.items():
         if key == "data.cache":
             public[key] = ""
         elif key in PATH_KEYS:
             public[key] = value and WITHHELD
-        elif key in NAME_OR_PATH_KEYS or key.startswith("model.options."):
+        elif key in names_or_paths or key.startswith("model.options."):
             public[key] = without_path(value)
     return public
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fastmcl.layers.spectral_norm import normalised_weights
+from fastmcl.models.registry import Weights
 
-Weights = Mapping[str, Tensor]
 Moves = Mapping[int, int]
 """From the new position of each class that stays to its old one."""
 Output = Callable[[nn.Module, Tensor], Tensor]

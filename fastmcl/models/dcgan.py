@@ -116,6 +116,7 @@ def _discriminator(spec: ModelSpec) -> nn.Module:
     settings=("engine.sub_pixel", "model.conditional", "model.spectral_norm", "penalty.generator_lcnn", "train.recipe"),
     tuned=True,
     discriminator=_discriminator,
+    inherited=("model.latent", "model.last_bias"),  # The small presets differ in these.
 )
 def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
     model, (channels, height, width) = spec.config.model, spec.shape

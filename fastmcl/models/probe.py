@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from fastmcl.devices import is_out_of_memory
+from fastmcl.device import is_out_of_memory
 from fastmcl.errors import FastmclError, UserError
 from fastmcl.models.registry import Family, ModelSpec
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -22,11 +22,12 @@ OPTIONAL_SETTINGS: dict[str, Callable[[Config], object]] = {
     "model.spectral_norm": lambda config: config.model.spectral_norm,
     "penalty.generator_lcnn": lambda config: config.penalty.generator_lcnn,
     "penalty.path_length": lambda config: config.penalty.path_length,
-    "stylegan2.freeze_d": lambda config: config.stylegan2.freeze_d,
     "train.recipe": lambda config: config.train.recipe != "mcl",
 }
 """The settings that only some families can honour, each with the test of whether it is in use."""
 USUAL_SETTINGS = ("model.conditional", "model.options", "model.spectral_norm", "train.recipe")
+
+Weights = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,25 @@ class StyleBased(Protocol):
     def truncate(self, psi: float) -> None: ...
 
 
+class Inheritance(NamedTuple):
+    weights: dict[str, Tensor]
+    """By the new network's keys."""
+    taken: list[str]
+    fresh: list[str]
+    left_out: list[str]
+    """Names of layers."""
+    is_enough: bool = True
+    """Whether these weights are worth starting from."""
+
+
+@runtime_checkable
+class Inheriting(Protocol):
+    """A network that can start from those layers of a trained one that fit it."""
+
+    def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Inheritance:
+        """`sample` is the shape that the trained one was built for."""
+
+
 @dataclass(frozen=True)
 class Family:
     """`register_model` explains the fields."""
@@ -76,7 +96,12 @@ class Family:
     tuned: bool
     discriminator: Callable[[ModelSpec], nn.Module] | None
     prepare_head: Callable[[MCLHead], None] | None
-    noise_size: Callable[[ModelSpec], int] | None
+    noise_size: Callable[[ModelSpec], int]
+    inherited: Collection[str]
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in FAMILIES.built_in
 
     def _check_size(self, height: int, width: int) -> None:
         got = f"got {size_text(height, width)}"
@@ -114,6 +139,7 @@ def register_model(
     discriminator: Callable[[ModelSpec], nn.Module] | None = None,
     prepare_head: Callable[[MCLHead], None] | None = None,
     noise_size: Callable[[ModelSpec], int] | None = None,
+    inherited: Collection[str] = (),
 ) -> Callable[[Builder], Builder]:
     """Decorate a `ModelBuilder`, so that `model.kind = name` trains its networks.
 
@@ -129,6 +155,7 @@ def register_model(
         discriminator: builds a body alone, which saves GMAN from building a generator for each.
         prepare_head: changes each new head, for example to equalise its learning rate.
         noise_size: the size of the generator's noise, if it is not `spec.latent`.
+        inherited: the settings that `--init-from` takes from a source of this family, unless the user gives them.
     """
     if not isinstance(name, str):
         raise UserError('register_model needs a name, as in @fastmcl.register_model("mine")')
@@ -136,7 +163,10 @@ def register_model(
         raise UserError(f"settings may name {', '.join(OPTIONAL_SETTINGS)}; got {', '.join(sorted(unknown))}")
 
     def register(build: Builder) -> Builder:
-        family = Family(name, build, points, sizes, settings, task, tuned, discriminator, prepare_head, noise_size)
+        noise = noise_size or (lambda spec: spec.latent)
+        family = Family(
+            name, build, points, sizes, settings, task, tuned, discriminator, prepare_head, noise, inherited
+        )
         FAMILIES.add(name, family, getattr(build, "__module__", None) or "")
         return build
 

@@ -1,4 +1,4 @@
-"""The settings that a resume may change from its step on, and the record of each change."""
+"""The record of each setting that a resume has changed, from its step on."""
 
 import json
 from collections.abc import Iterable
@@ -10,16 +10,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, write_atomically
-
-_RATE = ("lr", "lr_ratio", "lr_schedule", "lr_final", "lr_hold", "lr_warmup")
-CHANGEABLE = (
-    "optimizer.lr", *(f"{side}.{name}" for side in ("generator", "discriminator") for name in _RATE),
-    "schedule.steps", "schedule.balance_final", "schedule.lcnn_final",
-    "loss.alpha", "loss.beta_d", "loss.beta_g", "loss.beta_load", "loss.gamma", "loss.lcnn_real", "loss.lcnn_fake",
-    "penalty.generator_lcnn", "penalty.r1", "penalty.path_length", "penalty.mode_seeking", "text.kl",
-    "translation.content", "translation.cycle", "translation.reconstruction", "translation.latent", "translation.kl",
-    "translation.content_l2", "translation.content_lr",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fastmcl import __version__
-from fastmcl.config import Config, flatten
+from fastmcl.config.load import validate
 from fastmcl.config.local_paths import without_local_paths
-from fastmcl.config_files import build_config, nested
-from fastmcl.data.shapes import Shapes
+from fastmcl.config.schema import Config, flatten, nested
+from fastmcl.data.dataset import Shapes
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, write_atomically
 from fastmcl.runs.changes import Change
@@ -36,6 +37,15 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def misfit(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str | None:
+    """The first tensor whose shape differs, in words."""
+    for key in sorted(saved.keys() | own.keys()):
+        there, here = (list(weights[key].shape) if key in weights else "absent" for weights in (saved, own))
+        if there != here:
+            return f"{key} is {there} there and {here} here"
+    return None
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -59,7 +69,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     scores: dict[str, Any] = field(default_factory=dict)
     class_counts: list[int] = field(default_factory=list)
-    """How many real samples each class of a conditional run has. Version 0.1 did not keep them."""
+    """How many real samples each class of a conditional run has."""
     started_by: str = __version__
     """The version of fastmcl that took the run's first step."""
     changes: list[Change] = field(default_factory=list)
@@ -114,7 +124,7 @@ class Checkpoint:
         if header["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} has format {header['format_version']}, from a newer fastmcl; upgrade to read it")
         header = migrated_header(header)
-        config, saved = build_config(migrated_settings(flatten(header["config"]))), header["shapes"]
+        config, saved = validate(migrated_settings(flatten(header["config"]))), header["shapes"]
         units = tuple(saved["centre"]), tuple(saved["scale"]), saved["float64"]
         shapes = Shapes(tuple(saved["sample"]), tuple(saved["classes"]), saved["embedding"], *units)
         return Checkpoint(

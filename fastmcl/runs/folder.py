@@ -14,14 +14,14 @@ from filelock import Timeout
 
 from fastmcl.config import Config
 from fastmcl.config.data import READING_KEYS
+from fastmcl.config.load import read_settings, to_toml, with_settings
 from fastmcl.config.local_paths import is_withheld, without_local_paths
-from fastmcl.config_files import build_config, read_settings, to_toml
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, locked, partial_name, unused_name, write_atomically
 from fastmcl.runs import metrics_file
 from fastmcl.runs.changes import Change, read_changes, values_after, write_changes
 from fastmcl.runs.checkpoint import Checkpoint, DamagedCheckpoint
-from fastmcl.runs.migrate import migrated_settings
+from fastmcl.runs.migrate import migrated_record, migrated_settings, saved_without_a_mark
 from fastmcl.runs.nvidia import is_nvidia_snapshot, load_nvidia_snapshot
 from fastmcl.runs.snapshots import thinned
 
@@ -99,7 +99,7 @@ class RunFolder:
             return False
         if verbatim and not all(re.fullmatch(OWN_CONFIG_LINE, line) for line in lines):
             return False
-        return {"[data]", "[model]", "[loss]", "[gman]", "[schedule]", "[train]", "[engine]"} <= set(lines)
+        return {"[data]", "[model]", "[loss]", "[schedule]", "[train]", "[engine]"} <= set(lines)
 
     def keeps(self, path: Path) -> bool:
         """Whether `path`, which lies in this folder, has a name that a run writes or may yet write."""
@@ -137,7 +137,7 @@ class RunFolder:
                     path.unlink()
         if changes or self.changes_file.exists():
             write_changes(self.changes_file, changes)
-        latest = build_config(config.flat() | values_after(changes))
+        latest = with_settings(config, values_after(changes))
         write_atomically(self.config_file, to_toml(latest).encode())
         metrics_file.cut_back(self.metrics_file, step, self.path / "metrics-undone.jsonl")
 
@@ -157,7 +157,7 @@ class RunFolder:
         return read_changes(self.changes_file)
 
     def metrics(self) -> list[dict[str, Any]]:
-        return metrics_file.read_records(self.metrics_file)
+        return [*map(migrated_record, metrics_file.read_records(self.metrics_file))]
 
     def log(self, record: dict[str, Any]) -> None:
         metrics_file.append_record(self.metrics_file, record)
@@ -180,11 +180,10 @@ class RunFolder:
         return sorted(self._snapshots.glob(f"{STEP_PATTERN}.safetensors"))
 
     def has_saved(self, config: Config) -> bool:
-        """Whether the run ever had a checkpoint. Version 0.1 left no mark, but its history tells."""
-        if self._saved_mark.exists() or self.best_checkpoint.exists():
-            return True
-        reached = max((record["step"] for record in self.metrics()), default=0)
-        return reached >= min(config.train.steps, 2 * config.train.checkpoint_every)
+        """Whether the run ever had a checkpoint."""
+        return (
+            self._saved_mark.exists() or self.best_checkpoint.exists() or saved_without_a_mark(config, self.metrics())
+        )
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Old checkpoints go only once the new one, and the metrics up to it, are on the disk."""
@@ -239,7 +238,7 @@ def _with_places(checkpoint: Checkpoint, file: Path, warn: Callable[[str], None]
     local = {key for key, value in without_local_paths(saved).items() if is_withheld(value)}
     try:
         now = {key: value for key, value in read_settings(file).items() if key in local or key.startswith(PLACES)}
-        return dataclasses.replace(checkpoint, config=build_config(saved | now))
+        return dataclasses.replace(checkpoint, config=with_settings(checkpoint.config, now))
     except UserError as error:  # Sampling needs none of it.
         warn(f"the paths in {file} cannot be used: {error}")
         return checkpoint

@@ -44,7 +44,7 @@ def add_scores(path: Path, step: int, scores: dict[str, Any]) -> None:
         if _is_record(record := _parsed(lines[index])):
             if record["step"] == step:
                 lines[index] = json.dumps(record | {"scores": scores}).encode()
-            else:  # Versions before 0.3 wrote the line afterwards.
+            else:  # The step's own line is lost.
                 timings = {key: record[key] for key in IN_EVERY_RECORD}
                 lines.append(json.dumps(timings | {"step": step, "scores": scores}).encode())
             break

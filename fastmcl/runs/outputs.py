@@ -7,8 +7,10 @@ from os import PathLike
 from pathlib import Path
 
 from fastmcl.config import Config
-from fastmcl.config_files import read_settings
-from fastmcl.data.load import cache_folder
+from fastmcl.config.load import read_settings
+from fastmcl.config.schema import keys_marked
+from fastmcl.config.values import NAME_OR_PATH
+from fastmcl.data.cache import cache_folder
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, nearest_existing
 from fastmcl.runs.checkpoint import is_checkpoint
@@ -16,7 +18,7 @@ from fastmcl.runs.folder import RunFolder
 
 Input = str | PathLike[str] | None
 NEVER_DATA = (".html", ".pt2")
-NAMES_AN_INPUT = ("data.path", "data.target", "train.init_from", "eval.features", "text.encoder")
+NAMES_AN_INPUT = ("data.path", "data.target", "train.init_from")
 
 
 def _real(path: str | PathLike[str]) -> Path:
@@ -122,7 +124,7 @@ def run_inputs(path: Path, config: Config | None = None) -> list[Input]:
             with suppress(UserError):  # A checkpoint can be used when the run's config.toml is broken.
                 stated.append(read_settings(run.config_file))
     for settings in stated:
-        named = (settings.get(key) for key in NAMES_AN_INPUT)
+        named = (settings.get(key) for key in (*NAMES_AN_INPUT, *keys_marked(NAME_OR_PATH)))
         inputs += [name for name in named if isinstance(name, str) and name and _real(name).exists()]
         cache = _real(cache_folder(str(settings.get("data.cache", ""))))
         if not Path.cwd().is_relative_to(cache):

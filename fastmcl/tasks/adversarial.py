@@ -1,16 +1,18 @@
 """What the recipes have in common: their inputs, schedules, augmentation and lazy regularisers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastmcl.data.units import PointUnits, to_network
+from fastmcl.data.normalise import PointUnits, to_network
 from fastmcl.engine.recipe import Phase, Recipe, Statistics
 from fastmcl.layers.convolution import TwiceDifferentiableConvolutions
 from fastmcl.loss.functional import LossOutput
+from fastmcl.loss.modules import MCLHead
 from fastmcl.tasks.augment import Augmenter
+from fastmcl.tasks.critic import Critic, Maps
 from fastmcl.tasks.optimizers import adam_for
 from fastmcl.tasks.penalties import mode_seeking_penalty, over_ranks
 from fastmcl.tasks.task import Context
@@ -70,7 +72,7 @@ class Adversarial:
     def real(self, stored: Tensor) -> Tensor:
         return to_network(stored, self.channels_last) if self.units is None else self.units.standardise(stored)
 
-    def seen(self, images: Tensor) -> Tensor:
+    def augment(self, images: Tensor) -> Tensor:
         """Real or fake images as a discriminator gets them."""
         if self.augmenter is None:
             return images
@@ -78,13 +80,16 @@ class Adversarial:
         # `contiguous` would leave one channel with channels-last strides, which convolutions pass on.
         return augmented if self.channels_last else augmented.clone(memory_format=torch.contiguous_format)
 
-    def adapt_augmentation(self, head: Any, real_features: Tensor, fake_features: Tensor) -> Statistics:
-        """Follow the sign of the experts' scores. The other heads sit near zero however much the experts overfit."""
+    def critic(self, body: Callable[..., Any], heads: Iterable[MCLHead]) -> Critic:
+        return Critic(body, heads, frozen=self.augment)
+
+    def adapt_augmentation(self, critic: Critic, real: Maps, fake: Maps) -> Statistics:
+        """Follow the sign of the first map's experts. The other heads sit near zero however much those overfit."""
         if self.augmenter is None or not self.augmenter.adaptive:
             return {}
         with torch.no_grad():
-            mean_sign = over_ranks(head.overfitting_signal(real_features, fake_features), self.group)
-            self.augmenter.adapt(mean_sign, len(real_features) * self.ranks)
+            mean_sign = over_ranks(critic.heads[0].overfitting_signal(real[0], fake[0]), self.group)
+            self.augmenter.adapt(mean_sign, len(real[0]) * self.ranks)
         return {"real_sign": mean_sign, "augment": self.augmenter.probability.clone()}
 
     def scales(self, step: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,7 +134,3 @@ def lazy_phase(
 
 def statistics(output: LossOutput) -> Statistics:
     return {**output.terms, "share": output.counts.float()}
-
-
-def total(outputs: list[LossOutput]) -> Tensor:
-    return torch.stack([output.loss for output in outputs]).sum()

@@ -1,20 +1,37 @@
 """GMAN (Durugkar et al., 2017), the baseline with M separate discriminators, as in MCL-GAN's appendix I.2."""
 
+from functools import partial
+from typing import Any, Literal
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
+from fastmcl.config.schema import register_settings
+from fastmcl.config.values import Decay, Section, Weight
 from fastmcl.engine.recipe import Phase, Recipe, Statistics
 from fastmcl.errors import UserError
 from fastmcl.models.registry import ModelSpec
-from fastmcl.tasks.adversarial import Adversarial, total
+from fastmcl.tasks.adversarial import Adversarial
+from fastmcl.tasks.critic import total
 from fastmcl.tasks.networks import generator_and_body, head_for
-from fastmcl.tasks.penalties import r1_penalty
 from fastmcl.tasks.task import Context, Networks, NewHead, Task, register_task
 
 SOFTNESS_REWARD = 1e-3
 """A learned λ would fall to 0, the easiest setting, if the generator were not paid for raising it."""
+
+
+@register_settings("gman")
+class GmanSettings(Section):
+    softness: Weight | Literal["learned"] = 1.0
+    """λ of the softmax over the discriminators' losses: 0 averages them, and more leans to the harshest."""
+    dropout_min: Decay = 0.4
+    """The first discriminator's dropout rate."""
+    dropout_max: Decay = 0.6
+    """The last discriminator's dropout rate. The others' are spread evenly between the two."""
+    split_batch: bool = True
+    """Train each discriminator on its own part of the batch."""
 
 
 class Mixer(nn.Module):
@@ -28,43 +45,44 @@ class Mixer(nn.Module):
         return nn.functional.softplus(self.raw)
 
 
+def _with_dropout(body: nn.Module, rate: float, samples: Tensor) -> Tensor:
+    return dropout(body(samples), rate)
+
+
 class Gman(Adversarial):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        settings = context.config.gman
-        self.bodies, self.heads = self.networks["discriminators"], self.networks["heads"]
-        self.rates = np.linspace(settings.dropout_min, settings.dropout_max, len(self.heads)).tolist()
+        settings: GmanSettings = context.config.gman
+        bodies, heads = self.networks["discriminators"], self.networks["heads"]
+        rates = np.linspace(settings.dropout_min, settings.dropout_max, len(heads)).tolist()
+        parts = zip(bodies, rates, heads, strict=True)
+        self.critics = [self.critic(partial(_with_dropout, body, rate), [head]) for body, rate, head in parts]
         self.split_batch, self.softness = settings.split_batch, settings.softness
 
-    def features(self, index: int, samples: Tensor) -> Tensor:
-        return dropout(self.bodies[index](self.seen(samples)), self.rates[index])
-
     def parts(self, samples: Tensor) -> list[Tensor]:
-        return list(samples.tensor_split(len(self.heads))) if self.split_batch else [samples] * len(self.heads)
+        return list(samples.tensor_split(len(self.critics))) if self.split_batch else [samples] * len(self.critics)
 
     def discriminator_loss(self, step: Tensor, noise: Tensor, real: Tensor) -> tuple[Tensor, Statistics]:
         lcnn_scale = self.scales(step)[1]
         reals, fakes = self.parts(self.real(real)), self.parts(self.generator(noise))
         outputs, augmentation = [], {}
-        for index, head in enumerate(self.heads):
-            features = self.features(index, reals[index]), self.features(index, fakes[index])
-            outputs.append(head.discriminator_loss(*features, lcnn_scale=lcnn_scale))
+        for index, critic in enumerate(self.critics):
+            maps = critic.features(reals[index]), critic.features(fakes[index])
+            outputs += critic.discriminator_loss(*maps, lcnn_scale=lcnn_scale)
             if self.split_batch or index == 0:  # So that each real image counts once.
-                augmentation = self.adapt_augmentation(head, *features)
+                augmentation = self.adapt_augmentation(critic, *maps)
         means = {name: torch.stack([o.terms[name] for o in outputs]).mean() for name in ("expert", "fake")}
         return total(outputs), means | augmentation
 
     def r1(self, *drawn: Tensor) -> Tensor:
-        def penalty(index: int, real: Tensor) -> Tensor:
-            return r1_penalty(lambda images: [self.heads[index].score(self.features(index, images))], real)
-
-        return torch.stack([penalty(index, real) for index, real in enumerate(self.parts(self.real(drawn[0])))]).sum()
+        reals = self.parts(self.real(drawn[0]))
+        return total([critic.r1(real) for critic, real in zip(self.critics, reals, strict=True)])
 
     def generator_loss(self, step: Tensor, noise: Tensor) -> tuple[Tensor, Statistics]:
         fake, penalty, penalty_statistics = self.generate(self.scales(step)[1], noise)
-        losses = torch.stack([head.generator_loss(self.features(i, fake)).loss for i, head in enumerate(self.heads)])
+        losses = torch.stack([total(critic.generator_loss(critic.features(fake))) for critic in self.critics])
         statistics = {"expert": losses.mean()} | penalty_statistics
-        softness = self.softness
+        softness: Any = self.softness
         if softness == "learned":
             softness = statistics["softness"] = self.networks["mixer"]()
             penalty = penalty - SOFTNESS_REWARD * statistics["softness"]

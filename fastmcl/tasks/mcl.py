@@ -2,41 +2,34 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fastmcl.config import Config
+from fastmcl.config.resolve import reuses_fakes
 from fastmcl.data.batches import Batches
-from fastmcl.data.load import Samples
-from fastmcl.data.real_set import SetReader, required_labels
+from fastmcl.data.dataset import Dataset
+from fastmcl.data.load import Loader
 from fastmcl.engine.recipe import Phase, Recipe, SharedPass, Statistics
 from fastmcl.errors import UserError
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, lazy_phase, statistics
-from fastmcl.tasks.networks import commonest_expert, generator_and_body, head_for
-from fastmcl.tasks.penalties import PathLength, check_pairs, paired, path_lengths, r1_penalty
-from fastmcl.tasks.task import BatchesOf, Condition, Context, Networks, NewHead, Task, register_task
-
-
-def _forbids_reuse(config: Config) -> str | None:
-    """The setting under which the generator's phase must make its own fakes."""
-    in_use = {
-        "train.accumulate": config.train.accumulate > 1,  # Every pass's activations would have to be kept.
-        "penalty.generator_lcnn": config.penalty.generator_lcnn,
-        "penalty.mode_seeking": config.penalty.mode_seeking,
-    }
-    return next((setting for setting, value in in_use.items() if value), None)
+from fastmcl.tasks.conditions import Condition
+from fastmcl.tasks.critic import Critic, Maps, total
+from fastmcl.tasks.networks import generator_and_body, head_for
+from fastmcl.tasks.penalties import PathLength, check_pairs, paired, path_lengths
+from fastmcl.tasks.task import BatchesOf, Context, Networks, NewHead, Task, register_task
 
 
 class MclGan(Adversarial):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.body, self.head = self.networks["discriminator"], self.networks["head"]
+        self.judge = self.critic(self.networks["discriminator"], [self.networks["head"]])
         self.conditional, self.assign_by_label = context.config.model.conditional, context.config.train.assign_by_label
-        self.joint_batch = context.joint_batch and getattr(self.body, "takes_joint_batch", False)
+        self.joint_batch = context.joint_batch and getattr(self.judge.body, "takes_joint_batch", False)
         self.wrong_labels = context.config.train.wrong_labels if self.conditional else 0.0
-        self.reuses_fakes = bool(context.config.train.reuse_fakes) and not _forbids_reuse(context.config)
+        self.reuses_fakes = reuses_fakes(context.config)
 
     def classes(self, count: int, labels: Tensor | None) -> tuple[Tensor, ...]:
         """The networks' further input, if any. Fakes repeat the real batch's classes, to have their frequencies."""
@@ -44,13 +37,14 @@ class MclGan(Adversarial):
             return ()
         return (labels.repeat(math.ceil(count / len(labels)))[:count],)
 
-    def features(self, real: tuple[Tensor, ...], fake: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """The body's features of the real and the fake inputs, which never share a batch's statistics."""
+    def features(self, real: tuple[Tensor, ...], fake: tuple[Tensor, ...]) -> tuple[Maps, Maps]:
+        """Of real and fake inputs that have been through the frozen part. They never share a batch's statistics."""
         if not self.joint_batch:
-            return self.body(*real), self.body(*fake)
+            return self.judge.learned_features(*real), self.judge.learned_features(*fake)
         sizes = [len(real[0]), len(fake[0])]
         joined = (torch.cat([first.to(second.dtype), second]) for first, second in zip(real, fake, strict=True))
-        return self.body(*joined, first_samples=sizes[0]).split(sizes)
+        parts = [features.split(sizes) for features in self.judge.learned_features(*joined, first_samples=sizes[0])]
+        return [part[0] for part in parts], [part[1] for part in parts]
 
     def fakes(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
         return self.generator(noise, *self.classes(len(noise), labels))
@@ -63,21 +57,21 @@ class MclGan(Adversarial):
         wrong, shown_labels = min(math.ceil(self.wrong_labels * len(real)), len(real) // 2), labels
         if wrong and labels is not None:  # Classes from the batch keep their frequencies, so no rare one is swamped.
             shown_labels = torch.cat([labels[-wrong:], labels[wrong:]])
-        real_inputs = self.seen(self.real(real)), *self.classes(len(real), shown_labels)
+        real_inputs = self.judge.frozen(self.real(real)), *self.classes(len(real), shown_labels)
         fake = source if self.reuses_fakes else self.fakes(source, labels)
-        fake_inputs = self.seen(fake), *self.classes(len(fake), labels)
-        real_features, fake_features = self.features(real_inputs, fake_inputs)
-        rejected = fake_features
+        real_maps, fake_maps = self.features(real_inputs, (self.judge.frozen(fake), *self.classes(len(fake), labels)))
+        rejected = fake_maps
         if wrong:
-            rejected, real_features = torch.cat([fake_features, real_features[:wrong]]), real_features[wrong:]
-        output = self.head.discriminator_loss(
-            real_features,
+            rejected = [torch.cat([fakes, reals[:wrong]]) for reals, fakes in zip(real_maps, fake_maps, strict=True)]
+            real_maps = [reals[wrong:] for reals in real_maps]
+        outputs = self.judge.discriminator_loss(
+            real_maps,
             rejected,
             balance_scale=balance_scale,
             lcnn_scale=lcnn_scale,
             labels=labels[wrong:] if self.assign_by_label and labels is not None else None,
         )
-        return output.loss, statistics(output) | self.adapt_augmentation(self.head, real_features, fake_features)
+        return total(outputs), statistics(outputs[0]) | self.adapt_augmentation(self.judge, real_maps, fake_maps)
 
     def draw_labels(self, step: Tensor) -> list[Tensor]:
         return self.draw_data(step)[1:] if self.conditional else []
@@ -85,31 +79,27 @@ class MclGan(Adversarial):
     def draw_noise_and_labels(self, step: Tensor) -> list[Tensor]:
         return self.draw_noise(step) + self.draw_labels(step)
 
+    def fooling_loss(self, fake: Tensor, classes: Sequence[Tensor], balance_scale: Tensor) -> tuple[Tensor, Statistics]:
+        outputs = self.judge.generator_loss(self.judge.features(fake, *classes), balance_scale=balance_scale)
+        return total(outputs), statistics(outputs[0])
+
     def reused_generator_loss(
         self, step: Tensor, fake: Tensor, labels: Tensor | None = None
     ) -> tuple[Tensor, Statistics]:
-        features = self.body(self.seen(fake), *self.classes(len(fake), labels))
-        output = self.head.generator_loss(features, balance_scale=self.scales(step)[0])
-        return output.loss, statistics(output)
+        return self.fooling_loss(fake, self.classes(len(fake), labels), self.scales(step)[0])
 
     def generator_loss(self, step: Tensor, noise: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Statistics]:
         balance_scale, lcnn_scale = self.scales(step)
         classes = [paired(x) if self.mode_seeking else x for x in self.classes(len(noise), labels)]
         fake, lcnn, lcnn_statistics = self.generate(lcnn_scale, noise, *classes)
         seeking, seeking_statistics = self.seek_modes([fake], noise)
-        output = self.head.generator_loss(self.body(self.seen(fake), *classes), balance_scale=balance_scale)
-        return output.loss + (lcnn + seeking), statistics(output) | lcnn_statistics | seeking_statistics
+        loss, shown = self.fooling_loss(fake, classes, balance_scale)
+        return loss + (lcnn + seeking), shown | lcnn_statistics | seeking_statistics
 
     def r1(self, *drawn: Tensor) -> Tensor:
         real, labels = drawn[0], drawn[1] if len(drawn) > 1 else None
-
-        def scores(images: Tensor) -> list[Tensor]:
-            features = self.body(self.seen(images), *self.classes(len(real), labels))
-            if labels is not None and self.assign_by_label:
-                return [self.head(features)[torch.arange(len(labels), device=labels.device), labels]]
-            return [self.head.score(features)]
-
-        return r1_penalty(scores, self.real(real))
+        experts = labels if self.assign_by_label else None
+        return self.judge.r1(self.real(real), *self.classes(len(real), labels), experts=experts)
 
     def path_length(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
         half = noise[: max(1, len(noise) // 2)]  # The second derivative's memory would otherwise set the batch.
@@ -122,7 +112,7 @@ class MclTask(Task):
     can_reuse_fakes = True
 
     @property
-    def condition(self) -> Condition | None:
+    def condition(self) -> Condition:
         return "class" if self.config.model.conditional else None
 
     @property
@@ -134,25 +124,24 @@ class MclTask(Task):
     def check(self) -> None:
         if self.config.train.assign_by_label and self.config.loss.experts != 1:
             raise UserError("train.assign_by_label needs loss.experts = 1")
-        if self.config.train.reuse_fakes is True and (setting := _forbids_reuse(self.config)):
-            raise UserError(f'train.reuse_fakes = true cannot go with {setting}; set it to "auto" or false')
+        reuses_fakes(self.config)
 
     def check_pass(self, reals: int, fakes: int) -> None:
         check_pairs(self.config.penalty.mode_seeking, fakes)
 
-    def load(self, reader: SetReader, reverse: bool, labels_for: str) -> Samples:
-        samples = super().load(reader, reverse, labels_for)
+    def load(self, reader: Loader, reverse: bool, labels_for: str) -> Dataset:
+        dataset = super().load(reader, reverse, labels_for)
         if self.config.model.conditional:
-            samples.conditions = required_labels(samples, labels_for)
-        return samples
+            dataset.conditions = dataset.required_labels(labels_for)
+        return dataset
 
-    def batches(self, samples: Samples, batches_of: BatchesOf) -> Batches:
+    def batches(self, dataset: Dataset, batches_of: BatchesOf) -> Batches:
         if not self.labels_needed_by:
-            return super().batches(samples, batches_of)
-        labels = required_labels(samples, self.labels_needed_by)
+            return super().batches(dataset, batches_of)
+        labels = dataset.required_labels(self.labels_needed_by)
         if self.config.train.assign_by_label and labels.max() >= self.config.model.heads:
             raise UserError(f"train.assign_by_label needs model.heads of at least {labels.max() + 1}, one a class")
-        return batches_of([samples.array, labels], self.config.train.seed)
+        return batches_of([dataset.array, labels], self.config.train.seed)
 
     def networks(self, spec: ModelSpec, new_head: NewHead) -> Networks:
         generator, body = generator_and_body(self, spec)
@@ -181,4 +170,4 @@ class MclTask(Task):
 
     def best_heads(self, networks: Networks, samples: Tensor, conditions: Tensor | None) -> Tensor:
         inputs = (samples, conditions) if self.config.model.conditional else (samples,)
-        return commonest_expert(networks["head"], networks["discriminator"](*inputs))
+        return Critic(networks["discriminator"], [networks["head"]]).best_heads(*inputs)

@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from fastmcl.data.shapes import Shapes
+from fastmcl.data.dataset import Shapes
 from fastmcl.loss.modules import MCLHead
 from fastmcl.models import probe
 from fastmcl.models.registry import ModelSpec
+from fastmcl.tasks.conditions import as_condition
 from fastmcl.tasks.task import Networks, NewHead, Task
 
 
@@ -23,8 +24,7 @@ def model_spec(task: Task, shapes: Shapes) -> ModelSpec:
 
 
 def noise_size(task: Task, shapes: Shapes) -> int:
-    spec = model_spec(task, shapes)
-    return spec.latent if task.family.noise_size is None else task.family.noise_size(spec)
+    return task.family.noise_size(model_spec(task, shapes))
 
 
 def _note(task: Task, text: str) -> None:
@@ -43,7 +43,7 @@ def generator_and_body(task: Task, spec: ModelSpec) -> tuple[nn.Module, nn.Modul
     if family.tuned:
         return family.build(spec)
     generator, body = probe.build_checked(family, spec)
-    size = spec.latent if family.noise_size is None else family.noise_size(spec)
+    size = family.noise_size(spec)
     if probe.adapt_noise(generator, spec, size):
         _note(task, f"the generator is given its noise as [N, {size}, 1, 1]")
     probe.check_generator(generator, spec, size, family.name)
@@ -96,14 +96,4 @@ def build_networks(
 
 def example_inputs(task: Task, shapes: Shapes) -> tuple[Tensor, ...]:
     """A batch of two for the generator."""
-    noise = torch.zeros(2, noise_size(task, shapes))
-    if task.condition == "class":
-        return noise, torch.zeros(2, dtype=torch.int64)
-    if task.condition == "text":
-        return noise, torch.zeros(2, shapes.embedding)
-    return (noise, torch.zeros(2, *shapes.sample)) if task.condition == "image" else (noise,)
-
-
-def commonest_expert(head: MCLHead, features: Tensor) -> Tensor:
-    """`[N]`: each sample's best head, or for a patch discriminator the commonest among its patches'."""
-    return head.assign(features)[:, 0].reshape(len(features), -1).mode(1).values
+    return torch.zeros(2, noise_size(task, shapes)), *as_condition(task.condition).example_inputs(shapes)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastmcl.config import Config, NetworkSettings
+from fastmcl.config.resolve import learning_rate
+from fastmcl.config.schema import Config, NetworkSettings
 from fastmcl.engine.recipe import Adam
 
 
@@ -25,10 +26,6 @@ class LearningRateSchedule:
         return multiple * (1 + (settings.lr_final - 1) * progress)
 
 
-def first_rate(config: Config, settings: NetworkSettings) -> float:
-    return config.optimizer.lr * settings.lr_ratio if settings.lr == "auto" else settings.lr
-
-
 def adam_for(config: Config, settings: NetworkSettings, updates_per_step: float) -> Adam:
     """Lazy regularisation adds updates, so each is made smaller and forgets less (Karras et al., 2020)."""
     ratio, shared = 1 / updates_per_step, config.optimizer
@@ -36,7 +33,7 @@ def adam_for(config: Config, settings: NetworkSettings, updates_per_step: float)
     schedule = LearningRateSchedule(settings, config.schedule.steps) if is_scheduled else None
     betas = shared.beta1**ratio, shared.beta2**ratio
     return Adam(
-        lr=first_rate(config, settings) * ratio,
+        lr=learning_rate(config, settings) * ratio,
         betas=betas,
         weight_decay=settings.weight_decay,
         clip_norm=settings.clip_norm,

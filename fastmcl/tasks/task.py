@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,14 +12,15 @@ from torch import Tensor
 
 from fastmcl.config import Config
 from fastmcl.data.batches import Batches
-from fastmcl.data.load import Samples
-from fastmcl.data.real_set import SetReader, is_ring
-from fastmcl.data.shapes import Shapes
+from fastmcl.data.builtin import is_ring
+from fastmcl.data.dataset import Dataset, Shapes
+from fastmcl.data.load import Loader
 from fastmcl.engine.recipe import Recipe
 from fastmcl.errors import UserError
 from fastmcl.loss.modules import MCLHead
 from fastmcl.models.registry import FAMILIES, Family, ModelSpec
 from fastmcl.registry import Registry
+from fastmcl.tasks.conditions import Condition, as_condition
 
 Networks = dict[str, Any]
 """By the names that checkpoints use. One is "generator"."""
@@ -27,7 +28,6 @@ NewHead = Callable[[int, int], MCLHead]
 """From the feature count and M."""
 BatchesOf = Callable[[list[np.ndarray], int], Batches]
 """From arrays that are drawn together, and a seed for their order."""
-Condition = Literal["class", "text", "image"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Context:
     """What a recipe is built from."""
 
     config: Config
-    samples: Samples
+    dataset: Dataset
     shapes: Shapes
     batches: Batches
     networks: Networks
@@ -74,8 +74,8 @@ class Task(Protocol):
         return type(self).__module__.startswith("fastmcl.tasks.")
 
     @property
-    def condition(self) -> Condition | None:
-        """What the generator takes beside its noise."""
+    def condition(self) -> Condition | str | None:
+        """What the generator takes beside its noise: a `Condition`, or "class", "text" or "image" for one of ours."""
         return None
 
     @property
@@ -114,12 +114,12 @@ class Task(Protocol):
         """The setting that names the samples which the generator imitates."""
         return "data.path"
 
-    def load(self, reader: SetReader, reverse: bool, labels_for: str) -> Samples:
+    def load(self, reader: Loader, reverse: bool, labels_for: str) -> Dataset:
         """The real samples, with the generator's conditions. `labels_for` names a setting that needs their labels."""
         return reader.points(labels_for) if self.family.points else reader.images(labels_for)
 
-    def batches(self, samples: Samples, batches_of: BatchesOf) -> Batches:
-        return batches_of([samples.array], self.config.train.seed)
+    def batches(self, dataset: Dataset, batches_of: BatchesOf) -> Batches:
+        return batches_of([dataset.array], self.config.train.seed)
 
     @abstractmethod
     def networks(self, spec: ModelSpec, new_head: NewHead) -> Networks: ...
@@ -168,19 +168,18 @@ def task_for(config: Config) -> Task:
     family = FAMILIES.get(config.model.kind, "model.kind")
     task = TASKS.get(family.task or config.train.recipe, "train.recipe")(config, family)
     family.check(config)
+    condition = as_condition(task.condition)
     if family.task is None and task.needs_own_model:
         raise UserError(f'train.recipe = "{config.train.recipe}" needs a model made for it; got {family.name}')
     if not family.points and is_ring(config.data):
         raise UserError('data.dataset "ring" holds points, which need model.kind = "mlp"')
     if family.points and config.augment.is_on:
         raise UserError(f"augmentation needs images, and {family.name} takes points")
-    if config.data.stack_channels and (
-        family.points or config.data.channels != 3 or task.condition in ("image", "text")
-    ):
+    if config.data.stack_channels and (family.points or config.data.channels != 3 or condition.needs_dataset):
         raise UserError("data.stack_channels needs data.channels = 3, and a run on images without captions or a target")
-    if config.penalty.mode_seeking and task.condition is None:
+    if config.penalty.mode_seeking and not condition:
         raise UserError("penalty.mode_seeking needs a conditional run: classes, translation or text")
-    if config.data.target and task.condition != "image":
+    if config.data.target and not condition.needs_target:
         raise UserError(f"data.target needs a translation model, such as drit; got {family.name}")
     if config.train.assign_by_label and not task.labels_needed_by:
         raise UserError(f'train.assign_by_label needs train.recipe = "mcl" and a model for it; got {family.name}')

@@ -1,23 +1,27 @@
 """StackGAN++, with M heads on both outputs of the last stage's discriminator."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
+from fastmcl.config.schema import register_settings
+from fastmcl.config.values import Adjustable, NameOrPath, Section, Weight
 from fastmcl.data.batches import Batches
-from fastmcl.data.load import Samples
-from fastmcl.data.real_set import SetReader
+from fastmcl.data.dataset import Dataset
+from fastmcl.data.load import Loader
 from fastmcl.engine.recipe import Phase, Recipe, Statistics
 from fastmcl.errors import UserError
+from fastmcl.loss.functional import LossOutput
 from fastmcl.models.registry import ModelSpec
-from fastmcl.tasks.adversarial import Adversarial, statistics, total
-from fastmcl.tasks.networks import commonest_expert
-from fastmcl.tasks.penalties import check_pairs, kl_from_standard_normal, paired, r1_penalty
+from fastmcl.tasks.adversarial import Adversarial, statistics
+from fastmcl.tasks.conditions import Condition
+from fastmcl.tasks.critic import Critic, Maps, total
+from fastmcl.tasks.penalties import check_pairs, kl_from_standard_normal, paired
 from fastmcl.tasks.task import (
     BatchesOf,
-    Condition,
     Context,
     Networks,
     NewHead,
@@ -27,13 +31,33 @@ from fastmcl.tasks.task import (
 )
 
 
+@register_settings("text")
+class TextSettings(Section):
+    encoder: NameOrPath = "sentence-transformers/all-MiniLM-L6-v2"
+    """A sentence-transformers model on the hub, or its folder."""
+    kl: Adjustable[Weight] = 2.0
+    """Weight of conditioning augmentation's KL term, a mean over the code's dimensions."""
+    short_code: bool = False
+    """Scale the caption's code to a length of about 1. At its own size it [drowns the
+    noise](conditional.md#variety-for-one-condition)."""
+    mode_seeking_stages: Literal["all", "last"] = "all"
+    """The sizes whose images get `penalty.mode_seeking`. MSGAN's code gives it to the last alone."""
+
+
+def _both_outputs(body: Any, images: Tensor, captions: Tensor | None = None) -> Maps:
+    """The features of the unconditional output and, given captions, of the conditional one."""
+    features = body(images)
+    return [features] if captions is None else [features, body.joint(features, captions)]
+
+
 class TextToImage(Adversarial):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        # Each stage has a body, an unconditional head and a conditional one.
-        self.bodies, self.heads = self.networks["discriminators"], self.networks["heads"]
-        assert context.samples.conditions is not None
-        embeddings = torch.from_numpy(context.samples.conditions)
+        self.bodies = self.networks["discriminators"]
+        stages = zip(self.bodies, self.networks["heads"], strict=True)
+        self.critics = [self.critic(partial(_both_outputs, body), heads) for body, heads in stages]
+        assert context.dataset.conditions is not None
+        embeddings = torch.from_numpy(context.dataset.conditions)
         self.generator.fit_captions(embeddings)
         self.embeddings, self.kl_weight = embeddings.to(context.device), context.config.text.kl
         self.first_seeking_stage = 0 if context.config.text.mode_seeking_stages == "all" else -1
@@ -56,27 +80,27 @@ class TextToImage(Adversarial):
         scales = dict(zip(("balance_scale", "lcnn_scale"), self.scales(step), strict=True))
         reals, fakes = self.sizes(self.real(real)), self.generator.stages(noise, embeddings)[0]
         captions = self.generator.standardise(embeddings)
-        outputs = []
-        for body, (unconditional, conditional), *images in zip(self.bodies, self.heads, reals, fakes, strict=True):
-            real_features, fake_features = (body(self.seen(x)) for x in images)
+        outputs: list[LossOutput] = []
+        for body, critic, *images in zip(self.bodies, self.critics, reals, fakes, strict=True):
+            real_maps, fake_maps = (critic.features(x) for x in images)
             # A real image with its neighbour's caption counts as a fake.
-            features = torch.cat([real_features, fake_features, real_features])
+            features = torch.cat([*real_maps, *fake_maps, *real_maps])
             joint = body.joint(features, torch.cat([captions, captions, captions.roll(1, 0)]))
-            outputs.append(conditional.discriminator_loss(joint[: len(real)], joint[len(real) :], **scales))
-            outputs.append(unconditional.discriminator_loss(real_features, fake_features, **scales))
+            stage = critic.discriminator_loss(
+                [*real_maps, joint[: len(real)]], [*fake_maps, joint[len(real) :]], **scales
+            )
+            outputs += reversed(stage)
         shown = statistics(outputs[-1]) | {"conditional": outputs[-2].loss}
-        return total(outputs), shown | self.adapt_augmentation(unconditional, real_features, fake_features)
+        return total(outputs), shown | self.adapt_augmentation(critic, real_maps, fake_maps)
 
     def generator_loss(self, step: Tensor, noise: Tensor, embeddings: Tensor) -> tuple[Tensor, Statistics]:
         balance_scale = self.scales(step)[0]
         embeddings = paired(embeddings) if self.mode_seeking else embeddings
         fakes, mean, log_variance = self.generator.stages(noise, embeddings)
         captions = self.generator.standardise(embeddings)
-        outputs = []
-        for body, (unconditional, conditional), fake in zip(self.bodies, self.heads, fakes, strict=True):
-            features = body(self.seen(fake))
-            outputs.append(conditional.generator_loss(body.joint(features, captions), balance_scale=balance_scale))
-            outputs.append(unconditional.generator_loss(features, balance_scale=balance_scale))
+        outputs: list[LossOutput] = []
+        for critic, fake in zip(self.critics, fakes, strict=True):
+            outputs += reversed(critic.generator_loss(critic.features(fake, captions), balance_scale=balance_scale))
         kl = kl_from_standard_normal(mean, log_variance).mean()
         seeking, seeking_statistics = self.seek_modes(fakes[self.first_seeking_stage :], noise)
         shown = statistics(outputs[-1]) | {"conditional": outputs[-2].loss, "kl": kl} | seeking_statistics
@@ -84,17 +108,7 @@ class TextToImage(Adversarial):
 
     def r1(self, *drawn: Tensor) -> Tensor:
         real, captions = self.real(drawn[0]), self.generator.standardise(drawn[1])
-
-        def penalty(stage: int, images: Tensor) -> Tensor:
-            body, (unconditional, conditional) = self.bodies[stage], self.heads[stage]
-
-            def scores(images: Tensor) -> list[Tensor]:
-                features = body(self.seen(images))
-                return [unconditional.score(features), conditional.score(body.joint(features, captions))]
-
-            return r1_penalty(scores, images)
-
-        return torch.stack([penalty(stage, images) for stage, images in enumerate(self.sizes(real))]).sum()
+        return total([critic.r1(x, captions) for critic, x in zip(self.critics, self.sizes(real), strict=True)])
 
 
 @register_task("text")
@@ -117,12 +131,11 @@ class TextTask(Task):
         if reals < 2:
             raise UserError("mismatched captions need a train.batch of at least 2 for one pass")
 
-    def load(self, reader: SetReader, reverse: bool, labels_for: str) -> Samples:
-        return reader.captioned_images()
+    def load(self, reader: Loader, reverse: bool, labels_for: str) -> Dataset:
+        return reader.load(captions=True)
 
-    def batches(self, samples: Samples, batches_of: BatchesOf) -> Batches:
-        assert samples.caption_spans is not None
-        return batches_of([samples.array, samples.caption_spans], self.config.train.seed)
+    def batches(self, dataset: Dataset, batches_of: BatchesOf) -> Batches:
+        return batches_of([dataset.array, dataset.columns["captions"]], self.config.train.seed)
 
     def networks(self, spec: ModelSpec, new_head: NewHead) -> Networks:
         built: Any = self.family.build(spec)
@@ -139,4 +152,4 @@ class TextTask(Task):
         )
 
     def best_heads(self, networks: Networks, samples: Tensor, conditions: Tensor | None) -> Tensor:
-        return commonest_expert(networks["heads"][-1][0], networks["discriminators"][-1](samples))
+        return Critic(networks["discriminators"][-1], networks["heads"][-1]).best_heads(samples)

@@ -1,28 +1,30 @@
 """DRIT, with M heads on every scale of both domains' patch discriminators."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
+from fastmcl.config.schema import register_settings
+from fastmcl.config.values import Adjustable, Positive, Section, Weight
 from fastmcl.data.batches import Batches, UnpairedBatches
-from fastmcl.data.load import Samples
-from fastmcl.data.real_set import SetReader
+from fastmcl.data.dataset import Dataset
+from fastmcl.data.load import Loader
 from fastmcl.engine.recipe import Phase, Recipe, Statistics
 from fastmcl.loss.functional import LossOutput
 from fastmcl.loss.reference import fake_loss, real_loss, soft_loss
 from fastmcl.models.drit import CONTENT_STRIDE, ContentDiscriminator
 from fastmcl.models.registry import ModelSpec
-from fastmcl.tasks.adversarial import Adversarial, statistics, total
+from fastmcl.tasks.adversarial import Adversarial, statistics
+from fastmcl.tasks.conditions import Condition
+from fastmcl.tasks.critic import Critic, total
 from fastmcl.tasks.crops import RandomCrops
-from fastmcl.tasks.networks import commonest_expert
-from fastmcl.tasks.penalties import kl_from_standard_normal, r1_penalty
+from fastmcl.tasks.penalties import kl_from_standard_normal
 from fastmcl.tasks.task import (
     BatchesOf,
-    Condition,
     Context,
     Networks,
     NewHead,
@@ -35,10 +37,40 @@ DOMAINS = (0, 1)
 TERMS = {"reconstruction", "latent", "content", "cycle", "kl", "content_l2"}
 
 
+@register_settings("translation")
+class TranslationSettings(Section):
+    """DRIT's terms and its training. The preset `translation` has the published values."""
+
+    content: Adjustable[Weight] = 1.0
+    """Weight of the encoders' term against the content discriminator."""
+    cycle: Adjustable[Weight] = 10.0
+    """Weight of the cross-cycle L1."""
+    reconstruction: Adjustable[Weight] = 10.0
+    """Weight of the self-reconstruction L1."""
+    latent: Adjustable[Weight] = 10.0
+    """Weight of latent regression."""
+    kl: Adjustable[Weight] = 0.01
+    """Weight of the attributes' KL term."""
+    content_l2: Adjustable[Weight] = 0.0
+    """Weight of the content codes' mean square."""
+    content_lr: Adjustable[Positive] = 1.0
+    """The content discriminator's learning rate, as a multiple of the other discriminators'."""
+    content_updates: Annotated[int, Field(ge=1, le=8)] = 1
+    """How many times the content discriminator is updated in a step."""
+    content_clip_norm: Weight = 0.0
+    """The largest norm of the content discriminator's gradient; 0 leaves it to `discriminator.clip_norm`."""
+    second_discriminators: bool = False
+    """Give each domain a second discriminator, for the translations with a random attribute."""
+    crop: Annotated[float, Field(ge=0.5, le=1)] = 1.0
+    """Train on random crops with this fraction of the side, rounded to 4 px. Dataset have the whole size."""
+    flip: bool = False
+    """Mirror each training picture with probability ½."""
+
+
 class Translation(Adversarial):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.bodies, self.heads = self.networks["discriminators"], self.networks["heads"]
+        self.critics = [*map(self.critic, self.networks["discriminators"], self.networks["heads"])]
         self.content_discriminator = self.networks["content_discriminator"]
         settings, side = context.config.translation, context.shapes.sample[-1]
         self.weights = settings.model_dump(include=TERMS)
@@ -49,15 +81,15 @@ class Translation(Adversarial):
         stored = super().draw_data(step)
         return stored if self.crops is None else [self.crops(images) for images in stored]
 
-    def judged(self, domain: int, fakes: Tensor, swapped: int) -> list[tuple[int, Tensor]]:
-        """A domain's discriminators by number, with the fakes that each judges. The swapped ones come first."""
-        if len(self.bodies) == len(DOMAINS):
-            return [(domain, fakes)]
-        return [(domain, fakes[:swapped]), (len(DOMAINS) + domain, fakes[swapped:])]
+    def judged(self, domain: int, fakes: Tensor, swapped: int) -> list[tuple[Critic, Tensor]]:
+        """A domain's critics, with the fakes that each judges. The swapped ones come first."""
+        if len(self.critics) == len(DOMAINS):
+            return [(self.critics[domain], fakes)]
+        return [(self.critics[domain], fakes[:swapped]), (self.critics[len(DOMAINS) + domain], fakes[swapped:])]
 
     def shown(self, outputs: list[LossOutput]) -> Statistics:
-        """The log follows the finest scale of the last discriminator, which judges the target's random translations."""
-        return statistics(outputs[-len(self.heads[-1])])
+        """The log follows the finest scale of the last critic, which judges the target's random translations."""
+        return statistics(outputs[-len(self.critics[-1].heads)])
 
     def encode(self, images: list[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Each domain's contents and sampled attributes, and the attributes' KL term."""
@@ -84,14 +116,11 @@ class Translation(Adversarial):
             fakes = self.generator.decode(
                 domain, contents[1 - domain].repeat(2, 1, 1, 1), torch.cat([attributes[domain], noise])
             )
-            for number, judged in self.judged(domain, fakes, len(noise)):
-                real_scales, fake_scales = (self.bodies[number](self.seen(x)) for x in (reals[domain], judged))
-                outputs += [
-                    head.discriminator_loss(real, fake, balance_scale=balance_scale, lcnn_scale=lcnn_scale)
-                    for head, real, fake in zip(self.heads[number], real_scales, fake_scales, strict=True)
-                ]
+            for critic, judged in self.judged(domain, fakes, len(noise)):
+                maps = critic.features(reals[domain]), critic.features(judged)
+                outputs += critic.discriminator_loss(*maps, balance_scale=balance_scale, lcnn_scale=lcnn_scale)
         content = self.content_term(contents)
-        shown = self.shown(outputs) | self.adapt_augmentation(self.heads[-1][0], real_scales[0], fake_scales[0])
+        shown = self.shown(outputs) | self.adapt_augmentation(critic, *maps)
         return total(outputs) + content, shown | {"content": content}
 
     def generator_loss(self, step: Tensor, noise: Tensor, *stored: Tensor) -> tuple[Tensor, Statistics]:
@@ -111,9 +140,8 @@ class Translation(Adversarial):
             made = self.generator.decode(domain, content, torch.cat([attributes[domain], attributes[domain], noise]))
             swapped.append(made[count : 2 * count])
             random.append(made[2 * count :])
-            for number, judged in self.judged(domain, made[count:], count):
-                scales = zip(self.heads[number], self.bodies[number](self.seen(judged)), strict=True)
-                outputs += [head.generator_loss(features, balance_scale=balance_scale) for head, features in scales]
+            for critic, judged in self.judged(domain, made[count:], count):
+                outputs += critic.generator_loss(critic.features(judged), balance_scale=balance_scale)
             terms["reconstruction"].append(l1_loss(made[:count].float(), reals[domain]))
             terms["latent"].append(l1_loss(self.generator.attribute(domain, random[domain])[0], noise))
             terms["content"].append(soft_loss(self.content_discriminator(contents[domain]), "bce").mean())
@@ -129,12 +157,8 @@ class Translation(Adversarial):
         loss = total(outputs) + sum(self.weights[name] * value for name, value in sums.items()) + seeking
         return loss, self.shown(outputs) | sums | seeking_statistics
 
-    def scores(self, number: int, images: Tensor) -> list[Tensor]:
-        return [h.score(x) for h, x in zip(self.heads[number], self.bodies[number](self.seen(images)), strict=True)]
-
     def r1(self, *drawn: Tensor) -> Tensor:
-        reals = (self.real(drawn[number % len(DOMAINS)]) for number in range(len(self.bodies)))
-        return torch.stack([r1_penalty(partial(self.scores, number), real) for number, real in enumerate(reals)]).sum()
+        return total([critic.r1(self.real(drawn[index % len(DOMAINS)])) for index, critic in enumerate(self.critics)])
 
 
 @register_task("translation")
@@ -156,18 +180,18 @@ class TranslationTask(Task):
     def real_set_setting(self, reverse: bool) -> str:
         return "data.path" if reverse else "data.target"
 
-    def load(self, reader: SetReader, reverse: bool, labels_for: str) -> Samples:
-        data, target = reader.images(""), reader.target_images()
-        given, samples = (target, data) if reverse else (data, target)
-        samples.conditions, samples.other_domain = given.array, given
-        samples.notes, samples.account = given.notes + samples.notes, given.account + samples.account
-        return samples
+    def load(self, reader: Loader, reverse: bool, labels_for: str) -> Dataset:
+        data, target = reader.images(""), reader.load(self.config.data.target)
+        given, dataset = (target, data) if reverse else (data, target)
+        dataset.conditions, dataset.unpaired = given.array, given
+        dataset.report = given.report + dataset.report
+        return dataset
 
-    def batches(self, samples: Samples, batches_of: BatchesOf) -> Batches:
-        assert samples.conditions is not None
+    def batches(self, dataset: Dataset, batches_of: BatchesOf) -> Batches:
+        assert dataset.conditions is not None
         seed = self.config.train.seed
         # Another seed, or two sets of one size would always meet in the same pairs.
-        return UnpairedBatches([batches_of([samples.conditions], seed + 2**63), batches_of([samples.array], seed)])
+        return UnpairedBatches([batches_of([dataset.conditions], seed + 2**63), batches_of([dataset.array], seed)])
 
     def networks(self, spec: ModelSpec, new_head: NewHead) -> Networks:
         built: Any = self.family.build(spec)
@@ -203,7 +227,7 @@ class TranslationTask(Task):
 
     def best_heads(self, networks: Networks, samples: Tensor, conditions: Tensor | None) -> Tensor:
         number = -2 if networks["generator"].reverse else -1  # The last pair judges the random translations.
-        return commonest_expert(networks["heads"][number][0], networks["discriminators"][number](samples)[0])
+        return Critic(networks["discriminators"][number], networks["heads"][number]).best_heads(samples)
 
     def reverse(self, generator: Any) -> None:
         generator.reverse = True

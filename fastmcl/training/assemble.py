@@ -7,20 +7,24 @@ import torch
 import torch.distributed as dist
 
 from fastmcl.config import Config
+from fastmcl.config.resolve import resolve_engine
 from fastmcl.data.batches import ArrayBatches, Batches, Order
-from fastmcl.data.load import Samples
-from fastmcl.data.shapes import Shapes
+from fastmcl.data.dataset import Dataset, Shapes
+from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.recipe import Recipe
-from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import UserError
 from fastmcl.loss.modules import MCLHead
 from fastmcl.tasks.networks import build_networks, noise_size
-from fastmcl.tasks.samples import shapes_of
+from fastmcl.tasks.real_data import shapes_of
 from fastmcl.tasks.task import Context, Task, task_for
-from fastmcl.training.memory import place_set
+from fastmcl.training.memory import place_dataset
 
 Group = dist.ProcessGroup | None
+
+
+def engine_config_for(config: Config, device: torch.device) -> EngineConfig:
+    return resolve_engine(config, task_for(config).family, device)
 
 
 def check_batches(config: Config, ranks: int) -> None:
@@ -33,51 +37,55 @@ def check_batches(config: Config, ranks: int) -> None:
     task.check_pass(train.batch // passes, train.latent_batch // passes)
 
 
-def build_batches(config: Config, samples: Samples, device: torch.device, group: Group) -> Batches:
+def build_batches(config: Config, dataset: Dataset, device: torch.device, group: Group) -> Batches:
     """The set is still on the host afterwards, whatever `data.placement` says."""
     rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
     def batches_of(arrays: list[np.ndarray], seed: int) -> Batches:
         return ArrayBatches(arrays, Order(len(arrays[0]), config.train.batch, seed, rank, ranks), device)
 
-    return task_for(config).batches(samples, batches_of)
+    return task_for(config).batches(dataset, batches_of)
 
 
 def recipe_of(
     task: Task,
-    samples: Samples,
+    dataset: Dataset,
     shapes: Shapes,
     batches: Batches,
-    tuning: Tuning,
+    engine_config: EngineConfig,
     group: Group,
     head_type: type[MCLHead] = MCLHead,
 ) -> Recipe:
     networks = build_networks(task, shapes, group, head_type)
     context = Context(
         config=task.config,
-        samples=samples,
+        dataset=dataset,
         shapes=shapes,
         batches=batches,
         networks=networks,
         noise_size=noise_size(task, shapes),
-        device=tuning.device,
+        device=engine_config.device,
         group=group,
-        channels_last=tuning.channels_last,
-        joint_batch=tuning.joint_batch,
+        channels_last=engine_config.channels_last,
+        joint_batch=engine_config.joint_batch,
     )
     return task.recipe(context)
 
 
 def small_set_recipe(
-    config: Config, samples: Samples, tuning: Tuning, group: Group = None, head_type: type[MCLHead] = MCLHead
+    config: Config,
+    dataset: Dataset,
+    engine_config: EngineConfig,
+    group: Group = None,
+    head_type: type[MCLHead] = MCLHead,
 ) -> Recipe:
     """A recipe whose set is placed at once, before any network exists: for a benchmark's few samples."""
-    batches = build_batches(config, samples, tuning.device, group)
-    place_set(config, batches, tuning.device)
-    return recipe_of(task_for(config), samples, shapes_of(config, samples), batches, tuning, group, head_type)
+    batches = build_batches(config, dataset, engine_config.device, group)
+    place_dataset(config, batches, engine_config.device)
+    return recipe_of(task_for(config), dataset, shapes_of(config, dataset), batches, engine_config, group, head_type)
 
 
-def build_engine(config: Config, recipe: Recipe, tuning: Tuning, group: Group = None) -> Engine:
+def build_engine(config: Config, recipe: Recipe, engine_config: EngineConfig, group: Group = None) -> Engine:
     if not config.train.ema_ramp:  # A user's task, too, must not throw the average of --init-from away.
         recipe = replace(recipe, average_ramp=0)
-    return Engine(recipe, tuning, seed=config.train.seed, accumulate=config.train.accumulate, group=group)
+    return Engine(recipe, engine_config, seed=config.train.seed, accumulate=config.train.accumulate, group=group)

@@ -8,12 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fastmcl.config.load import with_settings
 from fastmcl.errors import UserError
-from fastmcl.models.class_weights import ClassChange, Layout, Moves, Weights
-from fastmcl.runs.checkpoint import Checkpoint
+from fastmcl.models.class_weights import ClassChange, Layout, Moves
+from fastmcl.models.registry import Weights
+from fastmcl.runs.checkpoint import Checkpoint, misfit
 from fastmcl.tasks.networks import build_networks, noise_size
 from fastmcl.tasks.task import task_for
-from fastmcl.training.transfer import misfit
 
 Names = tuple[str, ...]
 TRIED_NUMBERS = 2**18
@@ -79,7 +80,7 @@ def _with_classes(source: Checkpoint, names: Names) -> Checkpoint:
 
 def _with_heads(source: Checkpoint, heads: int, moves: Moves) -> Checkpoint:
     """Each class that stays takes its head with it."""
-    config = source.config.model_copy(update={"model": source.config.model.model_copy(update={"heads": heads})})
+    config = with_settings(source.config, {"model.heads": heads})
     fresh, tensors = build_networks(task_for(config), source.shapes)["head"].state_dict(), dict(source.tensors)
     for key, trained in source.weights("network.head.").items():
         if key != "log_share" and not key.endswith("._v"):  # The others have a row for each head.

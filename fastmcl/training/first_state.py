@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from fastmcl.config import Config
-from fastmcl.data.load import Samples
-from fastmcl.data.real_set import is_same_data
-from fastmcl.data.shapes import Shapes
+from fastmcl.data.dataset import Dataset, Shapes
+from fastmcl.data.old_runs import is_same_data
+from fastmcl.device import hardware_name, is_cpu
+from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.engine import Engine
-from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import UserError
 from fastmcl.runs.checkpoint import Checkpoint
-from fastmcl.tasks.samples import fingerprint
+from fastmcl.tasks.real_data import fingerprint
 from fastmcl.training.callbacks import Callbacks
 from fastmcl.training.class_transfer import matched_by_name
 from fastmcl.training.plan import Plan
@@ -24,20 +24,19 @@ from fastmcl.training.resume import describe_changes, restore
 from fastmcl.training.transfer import describe_source, take_weights
 
 
-def _made_on(config: Config, tuning: Tuning, ranks: int) -> dict[str, Any]:
-    on_cpu = tuning.device.type == "cpu"
+def _made_on(config: Config, engine_config: EngineConfig, ranks: int) -> dict[str, Any]:
     return {
-        "device": "cpu" if on_cpu else torch.cuda.get_device_name(tuning.device),
+        "device": hardware_name(engine_config.device),
         "ranks": ranks,
         "passes": config.train.accumulate,
-        "threads": torch.get_num_threads() if on_cpu else None,
-        "engine": tuning.describe(),
+        "threads": torch.get_num_threads() if is_cpu(engine_config.device) else None,
+        "engine": engine_config.describe(),
         "torch": str(torch.__version__),
     }
 
 
-def _resume(engine: Engine, saved: Checkpoint, now: Checkpoint, samples: Samples, callbacks: Callbacks) -> None:
-    if not is_same_data(saved.data, now.data, samples):
+def _resume(engine: Engine, saved: Checkpoint, now: Checkpoint, dataset: Dataset, callbacks: Callbacks) -> None:
+    if not is_same_data(saved.data, now.data, dataset):
         raise UserError(
             f"the data differs from the run's: {saved.data} in the checkpoint, {now.data} now. "
             "Use --init-from to start a new run on it"
@@ -45,27 +44,27 @@ def _resume(engine: Engine, saved: Checkpoint, now: Checkpoint, samples: Samples
     restore(engine, saved, now.config)
     callbacks.note(f"resuming from step {saved.step}")
     others = [f"{k} {saved.made_on.get(k)} → {v}" for k, v in now.made_on.items() if saved.made_on.get(k) != v]
-    if engine.tuning.device.type == "cuda" and not engine.tuning.deterministic:
+    if not is_cpu(engine.config.device) and not engine.config.deterministic:
         others.append("engine.deterministic is off")
     if others:
         callbacks.warn(f"this resume is not bit-exact: {'; '.join(others)}")
 
 
 def load_first_state(
-    plan: Plan, engine: Engine, samples: Samples, shapes: Shapes, ranks: int, callbacks: Callbacks
+    plan: Plan, engine: Engine, dataset: Dataset, shapes: Shapes, ranks: int, callbacks: Callbacks
 ) -> Callable[[int], Checkpoint]:
     """Return what makes a checkpoint of the engine's state, given its step."""
     config = plan.config
     blank = Checkpoint(
-        plan.step, config, shapes, fingerprint(config, samples), _made_on(config, engine.tuning, ranks), {}
+        plan.step, config, shapes, fingerprint(config, dataset), _made_on(config, engine.config, ranks), {}
     )
-    if shapes.classes and samples.conditions is not None:
-        blank.class_counts = np.bincount(samples.conditions, minlength=len(shapes.classes)).tolist()
+    if shapes.classes and dataset.conditions is not None:
+        blank.class_counts = np.bincount(dataset.conditions, minlength=len(shapes.classes)).tolist()
     if config.train.assign_by_label:
-        blank.head_classes = list(samples.class_names())
+        blank.head_classes = list(dataset.class_names())
     if plan.checkpoint is not None:
         blank.started_by = plan.checkpoint.started_by
-        _resume(engine, plan.checkpoint, blank, samples, callbacks)
+        _resume(engine, plan.checkpoint, blank, dataset, callbacks)
         for line in describe_changes(plan.changes, plan.step):
             callbacks.note(line)
     elif plan.source is not None:

@@ -7,7 +7,7 @@ import torch
 
 from fastmcl.config import Config
 from fastmcl.data.batches import Batches
-from fastmcl.devices import allocation_failure, is_out_of_memory
+from fastmcl.device import allocation_failure, gpu_capacity, gpu_headroom, is_out_of_memory
 from fastmcl.errors import UserError
 from fastmcl.runs.host_memory import host_capacity
 
@@ -39,24 +39,19 @@ def memory_for(what: str, config: Config) -> Iterator[None]:
 
 
 def capacity(device: torch.device) -> int:
-    if device.type != "cuda":
-        return host_capacity()
-    total = torch.cuda.get_device_properties(device).total_memory
-    return int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return gpu_capacity(device) or host_capacity()
 
 
-def room_for_set(device: torch.device) -> int:
-    """What a card has to spare beyond the most that this process has held since its peak was last reset."""
-    if device.type != "cuda":
-        return MAX_RESIDENT_CPU_BYTES
-    within_reach = min(capacity(device), torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
-    return max(0, within_reach - torch.cuda.max_memory_reserved(device) - int(RESERVE * capacity(device)))
+def room_for_dataset(device: torch.device) -> int:
+    """What a GPU has to spare beyond the most that this process has held since its peak was last reset."""
+    headroom = gpu_headroom(device)
+    return MAX_RESIDENT_CPU_BYTES if headroom is None else max(0, headroom - int(RESERVE * capacity(device)))
 
 
-def place_set(config: Config, batches: Batches, device: torch.device) -> bool:
+def place_dataset(config: Config, batches: Batches, device: torch.device) -> bool:
     """Move the set to the device if `data.placement` says so, or is "auto" and there is room. Return whether."""
     placement = config.data.placement
-    if placement == "stream" or (placement == "auto" and batches.nbytes > room_for_set(device)):
+    if placement == "stream" or (placement == "auto" and batches.nbytes > room_for_dataset(device)):
         return False
     with memory_for("the set", config):
         if batches.nbytes > capacity(device):  # The system would grant it, and kill the process as it filled.

@@ -1,93 +1,28 @@
-"""What would spoil a new run with no error: settings that its networks ignore, or data beyond its generator's reach.
+"""What would spoil a new run with no error: layers that spectral norm misses, or data beyond the generator's reach.
 
 A run that has begun is not checked, so that it always opens and resumes.
 """
 
-import copy
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastmcl.config import Config
-from fastmcl.config_files import DEFAULTS, OPTIONS
-from fastmcl.data.load import Samples, spread
-from fastmcl.data.shapes import Shapes
-from fastmcl.data.units import PointUnits
+from fastmcl.data.arrays import spread
+from fastmcl.data.dataset import Dataset, Shapes
+from fastmcl.data.normalise import PointUnits
 from fastmcl.errors import UserError
-from fastmcl.models.registry import Family
-from fastmcl.tasks.networks import build_networks, example_inputs, is_spectrally_normalised
-from fastmcl.tasks.task import Networks, task_for
-from fastmcl.training.own_task import recording_section
+from fastmcl.tasks.conditions import as_condition
+from fastmcl.tasks.networks import example_inputs, is_spectrally_normalised
+from fastmcl.tasks.task import task_for
+from fastmcl.training.unused_settings import networks_that_read
 
-ALWAYS_ALLOWED = (
-    "model.kind", "model.heads", "model.width", "model.latent", "model.conditional", "model.spectral_norm",
-)  # fmt: skip
-"""Read outside the networks too, or checked by `Family.check`."""
 NOT_NORMALISED = nn.modules.conv._ConvNd | nn.Bilinear | nn.MultiheadAttention | nn.RNNBase
 REACH = 0.9
 """The part of the data's range that a generator must be able to reach."""
 PUSHES, FIRST_PUSH, PUSH_GROWTH = 24, 0.01, 1.3
-
-
-class _WatchedOptions(dict[str, Any]):
-    """Notes each key that is looked up. Going through the table counts as reading all of it."""
-
-    def __init__(self, options: dict[str, Any], read: set[str]) -> None:
-        super().__init__(options)
-        self._read = read
-
-    def __getitem__(self, key: str) -> Any:
-        self._read.add(f"{OPTIONS}{key}")
-        return super().__getitem__(key)
-
-    def __contains__(self, key: object) -> bool:
-        self._read.add(f"{OPTIONS}{key}")
-        return super().__contains__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def __iter__(self) -> Iterator[str]:
-        self._read.add(OPTIONS)
-        return super().__iter__()
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("items", "values", "copy", "pop", "setdefault"):
-            self._read.add(OPTIONS)
-        return super().__getattribute__(name)
-
-    def __copy__(self) -> "_WatchedOptions":
-        return self
-
-    def __deepcopy__(self, memo: Any) -> dict[str, Any]:
-        return copy.deepcopy(dict(self.items()))
-
-
-def _is_built_in(family: Family) -> bool:
-    return getattr(family.build, "__module__", "").startswith("fastmcl.")
-
-
-def _build_and_check_settings(config: Config, shapes: Shapes, given: Collection[str]) -> Networks:
-    read: set[str] = set()
-    model = recording_section("model", config.model, read, options=_WatchedOptions(config.model.options, read))
-    stylegan2 = recording_section("stylegan2", config.stylegan2, read)
-    task = task_for(config.model_copy(update={"model": model, "stylegan2": stylegan2}))
-    read.clear()
-    with torch.device("meta" if _is_built_in(task.family) else "cpu"):
-        networks = build_networks(task, shapes)
-    was_dumped = all(f"model.{key}" in read for key in type(config.model).model_fields)
-    reads_every_option = OPTIONS in read or was_dumped or not task.is_built_in  # A user's recipe may read them later.
-    for key, value in config.flat().items():
-        is_asked_for = key in given and value != DEFAULTS.get(key) and key not in ALWAYS_ALLOWED
-        is_read = key in read or (key.startswith(OPTIONS) and reads_every_option)
-        if key.startswith(("model.", "stylegan2.")) and is_asked_for and not is_read:
-            options = sorted(name for name in read if name.startswith(OPTIONS))
-            hint = f". It reads {', '.join(options)}" if options and key.startswith(OPTIONS) else ""
-            raise UserError(f"the model {task.family.name} does not read {key}, so it would change nothing{hint}")
-    return networks
 
 
 def _check_spectral_norm(body: nn.Module, kind: str) -> None:
@@ -120,10 +55,10 @@ def _pushed(generator: nn.Module, inputs: list[Tensor], goal: float, direction: 
     return direction * furthest
 
 
-def _check_range(config: Config, shapes: Shapes, samples: Samples, generator: nn.Module) -> None:
+def _check_range(config: Config, shapes: Shapes, dataset: Dataset, generator: nn.Module) -> None:
     low, high, what = -1.0, 1.0, "images are in [−1, 1]. End it in nn.Tanh"
     if shapes.are_points:
-        points = torch.tensor(spread(samples.array, 2000))
+        points = torch.tensor(spread(dataset.array, 2000))
         points = PointUnits(shapes).standardise(points) if shapes.scale else points
         low, high = np.quantile(points.numpy(), [0.01, 0.99]).tolist()
         what = (
@@ -141,16 +76,14 @@ def _check_range(config: Config, shapes: Shapes, samples: Samples, generator: nn
             )
 
 
-def check_new_networks(config: Config, shapes: Shapes, samples: Samples, given: Collection[str]) -> None:
+def check_new_networks(config: Config, shapes: Shapes, dataset: Dataset, given: Collection[str]) -> None:
     """`given` names the settings that came from the user, and not from a preset."""
-    if "train.wrong_labels" in given and config.train.wrong_labels and not config.model.conditional:
-        raise UserError("train.wrong_labels needs model.conditional")
-    networks, task = _build_and_check_settings(config, shapes, given), task_for(config)
+    networks, task = networks_that_read(config, shapes, given), task_for(config)
     if config.model.spectral_norm:
         for name, network in networks.items():
             if name.startswith("discriminator"):
                 _check_spectral_norm(network, config.model.kind)
-    if not _is_built_in(task.family) and task.condition in (None, "class"):
+    if not task.family.is_built_in and not as_condition(task.condition).needs_dataset:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
-            _check_range(config, shapes, samples, networks["generator"])
+            _check_range(config, shapes, dataset, networks["generator"])

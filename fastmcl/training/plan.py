@@ -7,31 +7,26 @@ from typing import Any
 
 from fastmcl import __version__
 from fastmcl.config import Config
-from fastmcl.config_files import (
-    DEFAULTS,
-    DERIVABLE_KEYS,
-    awaiting_set_size,
-    build_config,
-    read_presets_settings,
-    read_settings,
-    read_users_settings,
-    toml_value,
-    without_derived,
-)
-from fastmcl.engine.tuning import Tuning
+from fastmcl.config.load import Stated, read_stated, toml_value, validate, with_settings
+from fastmcl.config.resolve import auto_keys, build_config, derive, resolve, without_auto
+from fastmcl.config.schema import defaults
+from fastmcl.engine.config import EngineConfig
 from fastmcl.errors import UserError
+from fastmcl.models.registry import FAMILIES
 from fastmcl.runs.changes import Change, values_after, values_before
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder, open_checkpoint
-from fastmcl.runs.nvidia import SHAPE_KEYS, WIDTH_KEYS, is_nvidia_snapshot
+from fastmcl.runs.nvidia import SHAPE_KEYS, is_nvidia_snapshot
 from fastmcl.runs.outputs import check_output
-from fastmcl.tasks.samples import check_data_path, shapes_need_data, smallest_shapes
+from fastmcl.tasks.real_data import check_data_path, shapes_need_data, smallest_shapes
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import check_batches
 from fastmcl.training.preflight import check_disk, check_memory, measure
 from fastmcl.training.resume import changes_from, check_conflicts, check_learning, without_first_values
 from fastmcl.training.transfer import check_generator_fits
+from fastmcl.training.unused_settings import check_sections_used
 
+Warn = Callable[[str], None]
 FINE_TUNING = {"train.ema_ramp": 0, "augment.ramp_images": 100_000}
 """The source's average is worth keeping, and its discriminator overfits soon. As in StyleGAN2-ADA."""
 
@@ -64,12 +59,12 @@ class Request:
 @dataclass(frozen=True)
 class Plan:
     config: Config
+    auto: tuple[str, ...] = ()
+    """A new run's "auto" settings. Until its data has been counted, `config` holds their forecast."""
     checkpoint: Checkpoint | None = None
     damaged: list[Path] = field(default_factory=list)
     source: Checkpoint | None = None
     """What `--init-from` names, for a run that starts at step 0."""
-    awaiting_set_size: tuple[str, ...] = ()
-    """A new run's "auto" settings that are worked out again once its set has been counted."""
     changes: list[Change] = field(default_factory=list)
     """All of the run's, also any that lie ahead."""
     given: tuple[str, ...] = ()
@@ -84,11 +79,40 @@ class Plan:
         return min((change.step for change in self.changes if change.step > self.step), default=None)
 
 
-def _new_plan(stated: dict[str, Any], ranks: int) -> Plan:
-    return Plan(build_config(stated, ranks), awaiting_set_size=awaiting_set_size(stated))
+def _open_source(settings: dict[str, Any], warn: Warn) -> Checkpoint | None:
+    if not settings.get("train.init_from"):
+        return None
+    name = with_settings(Config(), {"train.init_from": settings["train.init_from"]}).train.init_from
+    if not Path(name).exists():
+        raise UserError(f"--init-from: {name} does not exist")
+    return open_checkpoint(Path(name), warn)
 
 
-def _check_may_restart(folder: RunFolder, config: Config, warn: Callable[[str], None]) -> None:
+def _from_source(settings: dict[str, Any], source: Checkpoint) -> dict[str, Any]:
+    """What the source of `--init-from` decides in the preset's place: all of an NVIDIA snapshot's shape."""
+    ours, theirs, path = defaults() | settings, source.config.flat(), Path(settings["train.init_from"]).expanduser()
+    kind, keys = ours["model.kind"], list[str]()
+    if is_nvidia_snapshot(path.resolve()):
+        if kind != theirs["model.kind"]:
+            raise UserError(f"--init-from: {path} holds StyleGAN2, not {kind}; use the preset photos")
+        keys += SHAPE_KEYS
+    elif kind == theirs["model.kind"]:
+        keys += FAMILIES.get(kind, "model.kind").inherited
+    # A preset that switches on classes, or a bias, keeps them.
+    return FINE_TUNING | {key: theirs[key] for key in keys if ours[key] is not True}
+
+
+def _new_plan(stated: Stated, ranks: int, warn: Warn, from_source: bool = True) -> Plan:
+    settings = stated.settings
+    if (source := _open_source(settings, warn)) and from_source:
+        settings |= _from_source(settings, source) | stated.own
+    auto = auto_keys(settings)
+    config = resolve(validate(without_auto(settings)), auto, ranks)
+    chosen, usual = config.flat(), defaults() | stated.preset | derive(config, auto_keys(stated.preset), ranks)
+    return Plan(config, auto, source=source, given=tuple(key for key in stated.own if chosen[key] != usual.get(key)))
+
+
+def _check_may_restart(folder: RunFolder, config: Config, warn: Warn) -> None:
     """Only a run that was killed before its first checkpoint starts again by itself."""
     if folder.has_saved(config):
         raise UserError(
@@ -102,26 +126,27 @@ def _check_may_restart(folder: RunFolder, config: Config, warn: Callable[[str], 
         )
 
 
-def _users_settings(request: Request) -> dict[str, Any]:
-    """Those that no preset gave."""
-    return read_users_settings(request.source or "") | request.overrides
+def _repeated_command(stated: Stated, saved: dict[str, Any], checkpoint: Checkpoint, warn: Warn) -> dict[str, Any]:
+    """What counts of a preset or a file on a resume. The command that started a run must always continue it."""
+    preset = without_auto(stated.preset)
+    if checkpoint.config.train.init_from:  # These may have come from the source, which need not be there any more.
+        inherited = *SHAPE_KEYS, *FINE_TUNING, *task_for(checkpoint.config).family.inherited
+        preset = {key: value for key, value in preset.items() if key not in inherited}
+    steps = max(saved.get("train.steps", 0), preset.pop("train.steps", 0))  # It may extend a run, but not cut it short.
+    first = checkpoint.config.flat() | values_before(checkpoint.changes)
+    settings = without_first_values(preset | stated.own, saved, first, warn)
+    if checkpoint.started_by != __version__:  # Presets change between versions.
+        if changed := [key for key in settings if key not in stated.own and saved.get(key) != settings[key]]:
+            kept = ", ".join(f"{key} = {toml_value((defaults() | saved).get(key))}" for key in changed)
+            warn(
+                f"this run began with fastmcl {checkpoint.started_by}, "
+                f"and keeps its own settings where the preset differs: {kept}"
+            )
+        settings = {key: value for key, value in settings.items() if key in stated.own}
+    return {"train.steps": steps} | settings
 
 
-def _without_presets(
-    stated: dict[str, Any], own: dict[str, Any], saved: dict[str, Any], version: str, warn: Callable[[str], None]
-) -> dict[str, Any]:
-    """Presets change between versions, and the command that started a run must still continue it."""
-    own = {key: value for key, value in stated.items() if key in own or key == "train.steps"}
-    changed = [key for key, value in without_derived(stated).items() if key not in own and saved.get(key) != value]
-    if changed:
-        kept = ", ".join(f"{key} = {toml_value(saved.get(key, DEFAULTS.get(key)))}" for key in changed)
-        warn(f"this run began with fastmcl {version}, and keeps its own settings where the preset differs: {kept}")
-    return own
-
-
-def _resumed(
-    request: Request, stated: dict[str, Any], folder: RunFolder, ranks: int, warn: Callable[[str], None]
-) -> Plan:
+def _resumed(request: Request, stated: Stated, folder: RunFolder, ranks: int, warn: Warn) -> Plan:
     if not folder.is_run():
         raise UserError(f"{folder.path} is not a run, and is not empty; choose another folder")
     checkpoint, damaged = folder.newest_checkpoint(warn)
@@ -129,87 +154,41 @@ def _resumed(
         saved = checkpoint.config.flat() | values_after(folder.changes())
     else:
         saved = folder.settings()
-    own = _users_settings(request)
     if checkpoint is None:
         _check_may_restart(folder, build_config(saved, ranks), warn)
         if request.source is not None:
-            return _new_plan(stated, ranks)  # The run starts again as it is now described.
-        return Plan(build_config(saved | without_derived(stated), ranks))
+            return _new_plan(stated, ranks, warn)  # The run starts again as it is now described.
+        return _new_plan(Stated(saved, without_auto(stated.own)), ranks, warn, from_source=False)
     if checkpoint.is_snapshot():
         raise UserError(f"step {checkpoint.step} of {folder.path} is a snapshot; --init-from starts a new run from it")
-    if saved.get("train.init_from"):  # These may have come from that file, which need not be there any more.
-        stated = {key: value for key, value in stated.items() if key not in (*SHAPE_KEYS, *FINE_TUNING) or key in own}
-    if request.source is not None:
-        if "train.steps" not in own:  # A preset may extend a run, but does not cut an extension short.
-            stated["train.steps"] = max(saved.get("train.steps", 0), stated.get("train.steps", 0))
-        first = checkpoint.config.flat() | values_before(checkpoint.changes)
-        stated = without_first_values(stated, saved, first, warn)
-        if checkpoint.started_by != __version__:
-            stated = _without_presets(stated, own, saved, checkpoint.started_by, warn)
     # What was derived at the start stays, whatever the rank count is now.
-    stated = without_derived(stated)
-    latest = build_config(saved | stated, ranks)
-    check_conflicts(checkpoint, latest, {key for key in stated if key not in own and stated[key] != saved.get(key)})
+    now = without_auto(stated.own if request.source is None else _repeated_command(stated, saved, checkpoint, warn))
+    latest = build_config(saved | now, ranks)
+    check_conflicts(checkpoint, latest, {key for key in now if key not in stated.own and now[key] != saved.get(key)})
     config, changes = changes_from(checkpoint, latest, folder.changes())
     given = tuple(change.setting for change in changes if change.step == checkpoint.step)
-    return Plan(config, checkpoint, damaged, changes=changes, given=given)
+    return Plan(config, checkpoint=checkpoint, damaged=damaged, changes=changes, given=given)
 
 
-def _with_source(plan: Plan, request: Request, stated: dict[str, Any], ranks: int, warn: Callable[[str], None]) -> Plan:
-    """An NVIDIA snapshot's shape takes the place of the preset's, and gives way to the user's own settings."""
-    path = Path(plan.config.train.init_from)
-    if not path.exists():
-        raise UserError(f"--init-from: {path} does not exist")
-    source, config, own = open_checkpoint(path, warn), plan.config, _users_settings(request)
-    if request.source is None:  # A run that starts again has its settings already.
-        return replace(plan, source=source)
-    theirs, fitting = source.config.flat(), dict(FINE_TUNING)
-    if is_nvidia_snapshot(path):
-        if config.model.kind != source.config.model.kind:
-            raise UserError(f"--init-from: {path} holds StyleGAN2, not {config.model.kind}; use the preset photos")
-        shape = {key: theirs[key] for key in SHAPE_KEYS}
-        shape["model.conditional"] |= config.model.conditional  # A preset with classes keeps them.
-        config = build_config(stated | shape | own, ranks)
-    elif source.config.model.kind == config.model.kind == "stylegan2":
-        fitting |= {key: theirs[key] for key in WIDTH_KEYS}
-    elif source.config.model.kind == config.model.kind == "dcgan":
-        # The quick presets differ in these, and the source's generator would not fit without its own.
-        fitting["model.latent"] = theirs["model.latent"]
-        fitting["model.last_bias"] = theirs["model.last_bias"] or config.model.last_bias
-    config = build_config(config.flat() | {key: value for key, value in fitting.items() if key not in own})
-    return replace(plan, config=config, source=source)
+def check_plan_learns(plan: Plan, warn: Warn) -> None:
+    check_learning(with_settings(plan.config, values_after(plan.changes)), plan.checkpoint, warn)
 
 
-def _given(request: Request, stated: dict[str, Any], ranks: int) -> tuple[str, ...]:
-    """The user's own settings, less those that the preset would have given or derived anyway."""
-    preset, own = read_presets_settings(request.source or ""), _users_settings(request)
-    derived = {key: "auto" for key in DERIVABLE_KEYS if preset.get(key) == "auto"}
-    chosen, usual = (build_config(settings, ranks).flat() for settings in (stated, stated | derived))
-    usual = DEFAULTS | preset | {key: usual[key] for key in derived}
-    return tuple(key for key in own if chosen[key] != usual.get(key))
-
-
-def check_plan_learns(plan: Plan, warn: Callable[[str], None]) -> None:
-    check_learning(build_config(plan.config.flat() | values_after(plan.changes)), plan.checkpoint, warn)
-
-
-def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Callable[[str], None]) -> Plan:
-    stated = ({} if request.source is None else read_settings(request.source)) | request.overrides
+def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Warn) -> Plan:
+    stated = Stated({}, {}) if request.source is None else read_stated(request.source)
+    stated = replace(stated, own=stated.own | request.overrides)
     if request.default_name or folder.is_vacant():
         if request.source is None:
             raise UserError(f"there is no run in {folder.path} to resume; name a preset to start one")
         check_output(folder.path)
-        plan = _new_plan(stated, ranks)
+        plan = _new_plan(stated, ranks, warn)
     elif request.resume is None:
         raise UserError(f"{folder.path} already exists. Continue it with --resume, or choose another --out")
     else:
         plan = _resumed(request, stated, folder, ranks, warn)
 
-    if plan.checkpoint is None and plan.config.train.init_from:
-        plan = _with_source(plan, request, stated, ranks, warn)
-    if plan.checkpoint is None:
-        plan = replace(plan, given=_given(request, stated, ranks))
     check_batches(plan.config, ranks)
+    check_sections_used(plan.config, plan.given)
     if task_for(plan.config).is_built_in:
         check_plan_learns(plan, warn)
     if not request.datasets:  # Otherwise the paths come when those have been read.
@@ -217,13 +196,13 @@ def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Callable[[s
     return plan
 
 
-def check_plan_fits(plan: Plan, folder: RunFolder, tuning: Tuning, ranks: int) -> None:
+def check_plan_fits(plan: Plan, folder: RunFolder, engine_config: EngineConfig, ranks: int) -> None:
     """The memory, the disk and, where the settings alone decide its shape, the generator of `--init-from`."""
     config = plan.config
     if shapes_need_data(config) and not task_for(config).family.tuned:
         return  # Its builder is owed the data's true shapes.
     sizes = measure(config)
-    check_memory(config, sizes, tuning, ranks)
+    check_memory(config, sizes, engine_config, ranks)
     check_disk(config, sizes, folder, plan.step)
     if plan.source is not None and not shapes_need_data(config):
         check_generator_fits(config, smallest_shapes(config), plan.source)

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastmcl.config import Config
-from fastmcl.data.shapes import Shapes
-from fastmcl.engine.tuning import Tuning
+from fastmcl.config.load import with_settings
+from fastmcl.data.dataset import Shapes
+from fastmcl.device import is_cpu
+from fastmcl.engine.config import EngineConfig
 from fastmcl.errors import UserError
 from fastmcl.files import format_bytes, require_disk_space
 from fastmcl.runs.folder import RunFolder
 from fastmcl.tasks.networks import build_networks, example_inputs
-from fastmcl.tasks.samples import smallest_shapes
+from fastmcl.tasks.real_data import smallest_shapes
 from fastmcl.tasks.task import Networks, task_for
 from fastmcl.training.memory import ADVICE, capacity, memory_for
 
@@ -63,7 +65,7 @@ def sketch_networks(config: Config, shapes: Shapes) -> Networks:
 
 
 def _measure(config: Config, depth: int) -> Sizes:
-    config = config.model_copy(update={"model": config.model.model_copy(update={"depth": depth})})
+    config = with_settings(config, {"model.depth": depth})
     networks = sketch_networks(config, smallest_shapes(config))
     weights = {name: sum(weight.numel() for weight in network.parameters()) for name, network in networks.items()}
     return Sizes(sum(weights.values()), weights["generator"])
@@ -97,25 +99,25 @@ def _activations(config: Config) -> int:
     return sum(outputs)
 
 
-def check_memory(config: Config, sizes: Sizes, tuning: Tuning, ranks: int) -> None:
+def check_memory(config: Config, sizes: Sizes, engine_config: EngineConfig, ranks: int) -> None:
     """Only by lower bounds, so that nothing that could run is refused. The rehearsal finds the rest."""
-    train, available = config.train, capacity(tuning.device)
+    train, available = config.train, capacity(engine_config.device)
 
     def require(what: str, needed: int) -> None:
         if needed > available:
             raise UserError(
                 f"there is not enough memory for {what}: {ADVICE[what]} (at least {format_bytes(needed)} is needed, "
-                f"and {tuning.device} has {format_bytes(available)})"
+                f"and {engine_config.device} has {format_bytes(available)})"
             )
 
     networks = 16 * sizes.weights  # The weights, their gradients and Adam's two moments.
     require("the networks", networks)
     fakes, reals = (batch // ranks // train.accumulate for batch in (train.latent_batch, train.batch))
-    each, number_bytes = math.prod(smallest_shapes(config).sample), 4 if tuning.precision == "fp32" else 2
+    each, number_bytes = math.prod(smallest_shapes(config).sample), 4 if engine_config.precision == "fp32" else 2
     batch = number_bytes * (reals * (each + config.model.width) + fakes * (each + config.model.latent))
     require("the step", networks + batch)
     # A card refuses what it cannot hold. A host grants it and then kills the process, so a near case is measured.
-    if tuning.device.type == "cpu" and NEAR * batch > available:
+    if is_cpu(engine_config.device) and NEAR * batch > available:
         with memory_for("the networks", config):
             require("the step", networks + number_bytes * fakes * _activations(config))
 

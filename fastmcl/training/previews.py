@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastmcl.data.load import Samples, spread
+from fastmcl.data.arrays import spread
+from fastmcl.data.dataset import Dataset
 from fastmcl.evaluation.scorer import Scorer
 from fastmcl.inference.sheets import rows_sheet, sheet, sheet_count
 from fastmcl.inference.trained import TrainedRun, picker
@@ -17,11 +18,11 @@ from fastmcl.training.memory import memory_for
 
 
 class Previews:
-    def __init__(self, blank: Checkpoint, samples: Samples, device: torch.device, scorer: Scorer | None) -> None:
+    def __init__(self, blank: Checkpoint, dataset: Dataset, device: torch.device, scorer: Scorer | None) -> None:
         self._config, self._device, self.scorer = blank.config, device, scorer
         self._count = sheet_count(blank.shapes.sample)
-        self._real = spread(samples.array, self._count)
-        self._conditions = np.arange(len(blank.shapes.classes)) if blank.shapes.classes else samples.conditions
+        self._real = spread(dataset.array, self._count)
+        self._conditions = np.arange(len(blank.shapes.classes)) if blank.shapes.classes else dataset.conditions
         self._trained: TrainedRun | None = None
 
     @contextmanager

@@ -5,11 +5,13 @@ from typing import Any
 
 from fastmcl.config import Config
 from fastmcl.config.data import READING_KEYS
+from fastmcl.config.load import toml_value, with_settings
 from fastmcl.config.local_paths import without_local_paths
-from fastmcl.config_files import build_config, toml_value
+from fastmcl.config.schema import keys_marked
+from fastmcl.config.values import ADJUSTABLE
 from fastmcl.engine.engine import Engine
 from fastmcl.errors import UserError
-from fastmcl.runs.changes import CHANGEABLE, Change, values_after, values_before
+from fastmcl.runs.changes import Change, values_after, values_before
 from fastmcl.runs.checkpoint import Checkpoint
 
 FREE_ON_RESUME = (
@@ -24,7 +26,7 @@ FREE_ON_RESUME = (
 def check_conflicts(checkpoint: Checkpoint, config: Config, from_preset: set[str]) -> None:
     """Only the user changes a rate or a weight. `from_preset` names the settings that came from a preset instead."""
     saved, now = (without_local_paths(each.flat()) for each in (checkpoint.config, config))
-    changeable = set(CHANGEABLE) - from_preset
+    changeable = set(keys_marked(ADJUSTABLE)) - from_preset
     differences = "".join(
         f"\n  {key}: {toml_value(saved.get(key, 'unset'))} in the checkpoint, {toml_value(now.get(key, 'unset'))} now"
         for key in now | saved
@@ -40,7 +42,8 @@ def without_first_values(
     stated: dict[str, Any], saved: dict[str, Any], first: dict[str, Any], warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """The command that started a run, as a requeued job repeats it, does not undo the changes made since."""
-    outdated = [key for key in CHANGEABLE if key in stated and first[key] == stated[key] != saved.get(key, first[key])]
+    adjustable = [key for key in keys_marked(ADJUSTABLE) if key in stated and key in first]
+    outdated = [key for key in adjustable if first[key] == stated[key] != saved.get(key, first[key])]
     if outdated:
         kept = ", ".join(f"{key} = {toml_value(saved[key])}" for key in outdated)
         warn(f"the run keeps what a resume changed: {kept}. To go back, give the first value without a preset or file")
@@ -57,8 +60,9 @@ def changes_from(checkpoint: Checkpoint, latest: Config, recorded: list[Change])
     standing = {key for key, value in values_after(ahead).items() if wanted.get(key) == value}
     ahead = [change for change in ahead if change.setting in standing]
     now = wanted | values_before(ahead)
-    made = [Change(checkpoint.step, key, saved[key], now[key]) for key in CHANGEABLE if now[key] != saved[key]]
-    return build_config(now), [*checkpoint.changes, *made, *ahead]
+    changed = [key for key in keys_marked(ADJUSTABLE) if key in saved and now[key] != saved[key]]
+    made = [Change(checkpoint.step, key, saved[key], now[key]) for key in changed]
+    return with_settings(latest, values_before(ahead)), [*checkpoint.changes, *made, *ahead]
 
 
 def describe_changes(changes: list[Change], from_step: int) -> list[str]:

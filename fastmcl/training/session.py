@@ -13,47 +13,45 @@ import safetensors.torch
 import torch
 
 from fastmcl.config import Config
-from fastmcl.config_files import LARGE_SET, build_config, fitted_to_set
+from fastmcl.config.load import validate, with_settings
+from fastmcl.config.resolve import LARGE_DATASET, resolve
 from fastmcl.data.batches import Batches
-from fastmcl.data.datasets import store_dataset
-from fastmcl.data.load import Samples
-from fastmcl.data.real_set import describe_data
-from fastmcl.data.shapes import Shapes
-from fastmcl.devices import choose_device
+from fastmcl.data.dataset import Dataset, Shapes
+from fastmcl.data.load import store_dataset
+from fastmcl.device import choose_device, is_cuda, keeping_device_state, reset_peak_memory
 from fastmcl.distributed.ranks import Ranks
 from fastmcl.distributed.stopping import StopSignals, StopVote
+from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.profiling import profile_engine
 from fastmcl.engine.recipe import Recipe
-from fastmcl.engine.tuning import Tuning
 from fastmcl.errors import FastmclError, UserError
 from fastmcl.evaluation.scorer import training_scorer
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder
-from fastmcl.tasks.samples import load_samples, shapes_of
+from fastmcl.tasks.real_data import load_real_data, shapes_of
 from fastmcl.tasks.task import task_for
-from fastmcl.torch_defaults import keeping_gpu_state, torch_defaults
-from fastmcl.training.assemble import Group, build_batches, build_engine, recipe_of
+from fastmcl.torch_defaults import torch_defaults
+from fastmcl.training.assemble import Group, build_batches, build_engine, engine_config_for, recipe_of
 from fastmcl.training.callbacks import Callback, Callbacks, Outcome
 from fastmcl.training.dead_heads import DeadHeads
 from fastmcl.training.first_state import load_first_state
 from fastmcl.training.loop import Loop
-from fastmcl.training.memory import memory_for, place_set
+from fastmcl.training.memory import memory_for, place_dataset
 from fastmcl.training.network_checks import check_new_networks
-from fastmcl.training.own_task import check_settings_read, settings_read
 from fastmcl.training.plan import Plan, Request, check_plan_fits, check_plan_learns, make_plan
 from fastmcl.training.previews import Previews
 from fastmcl.training.recorder import Recorder
 from fastmcl.training.summary import describe_engine, describe_placement, describe_rates, describe_recipe
 from fastmcl.training.tensorboard import TensorBoard
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.training.unused_settings import check_settings_read, settings_read
 
 PROFILED_STEPS = 16
 
 
-def _places_set_last(config: Config, device: torch.device) -> bool:
+def _places_dataset_last(config: Config, device: torch.device) -> bool:
     """On a card, "auto" gives the set only what everything else has been seen to leave."""
-    return config.data.placement == "auto" and device.type == "cuda"
+    return config.data.placement == "auto" and is_cuda(device)
 
 
 def run_training(
@@ -92,24 +90,24 @@ class Session:
         ranks, callbacks = self._ranks, self._callbacks
         with ExitStack() as stack:
             plan, is_new = self._agree_on_plan(stack)
-            tuning = self._tune(plan)
-            stack.enter_context(keeping_gpu_state(tuning.device))
-            stack.enter_context(tuning.applied())
+            engine_config = self._choose_engine(plan)
+            stack.enter_context(keeping_device_state(engine_config.device))
+            stack.enter_context(engine_config.applied())
             plan = self._with_datasets_stored(plan)
-            group = ranks.gradient_group(tuning.device)
-            samples, batches = self._load_data(plan.config, tuning.device, group)
-            plan = self._fitted_to_set(plan, len(samples.array))
-            config, shapes = plan.config, self._agree_on_shapes(plan, samples)
-            recipe = self._recipe(plan, samples, shapes, batches, tuning, group)
+            group = ranks.gradient_group(engine_config.device)
+            dataset, batches = self._load_data(plan.config, engine_config.device, group)
+            plan = self._resolved(plan, len(dataset))
+            config, shapes = plan.config, self._agree_on_shapes(plan, dataset)
+            recipe = self._recipe(plan, dataset, shapes, batches, engine_config, group)
             with ranks.alone(), memory_for("the networks", config):
-                engine = build_engine(config, recipe, tuning, group)
+                engine = build_engine(config, recipe, engine_config, group)
             stack.callback(engine.close)
 
             previews = recorder = None
             with ranks.together():
                 if ranks.is_first:
-                    checkpoint_at = load_first_state(plan, engine, samples, shapes, ranks.count, callbacks)
-                    previews = self._previews(checkpoint_at(plan.step), samples, tuning.device)
+                    checkpoint_at = load_first_state(plan, engine, dataset, shapes, ranks.count, callbacks)
+                    previews = self._previews(checkpoint_at(plan.step), dataset, engine_config.device)
                     if is_new:
                         self._claim_folder(stack)
             self._folder = RunFolder(Path(self._from_first_rank(str(self._folder.path))))
@@ -119,15 +117,17 @@ class Session:
                 with ranks.together():
                     if previews is not None:
                         previews.rehearse(checkpoint_at(plan.step))
-                    if _places_set_last(config, tuning.device):
-                        callbacks.note(describe_placement(batches.nbytes, place_set(config, batches, tuning.device)))
+                    if _places_dataset_last(config, engine_config.device):
+                        callbacks.note(
+                            describe_placement(batches.nbytes, place_dataset(config, batches, engine_config.device))
+                        )
 
             with ranks.together():
                 if previews is not None:
                     self._folder.begin(config, plan.step, plan.damaged, plan.changes)
                     callbacks.note(f"run     {self._folder.path}")
                     recorder = Recorder(
-                        self._folder, checkpoint_at, previews, config, tuning.device, callbacks, self._signals
+                        self._folder, checkpoint_at, previews, config, engine_config.device, callbacks, self._signals
                     )
                     callbacks.start(config, self._folder.path, plan.step)
                 self._signals.listen()
@@ -139,7 +139,7 @@ class Session:
                 raise self._with_last_checkpoint(error) from error
             self.has_paused = stop is not None and engine.steps_done == pause_at and vote.now() is None
             stopped_by = None if stop is None else stop.signal
-            return Outcome(self._folder.path, tuning.device, engine.steps_done, stop is None, stopped_by)
+            return Outcome(self._folder.path, engine_config.device, engine.steps_done, stop is None, stopped_by)
 
     def _from_first_rank(self, value: Any) -> Any:
         return json.loads(self._ranks.share_bytes(json.dumps(value).encode()))
@@ -155,8 +155,8 @@ class Session:
                 plan = make_plan(self._request, self._folder, self._ranks.count, self._callbacks.warn)
                 if plan.config.train.tensorboard:
                     self._callbacks.add(TensorBoard())
-        settings = self._from_first_rank(plan and plan.config.flat())
-        return plan or Plan(build_config(settings)), is_new
+        settings, auto = self._from_first_rank(plan and [plan.config.flat(), plan.auto])
+        return plan or Plan(validate(settings), tuple(auto)), is_new
 
     def _with_datasets_stored(self, plan: Plan) -> Plan:
         """Read each set that was given in Python into the cache, once on each node, and name it by its path."""
@@ -164,83 +164,82 @@ class Session:
         with self._ranks.together():
             for setting, dataset in self._request.datasets.items() if not self._ranks.local_rank else ():
                 reading = plan.config.data, task.family.points, task.labels_needed_by, self._callbacks.decoding
-                path, account = store_dataset(dataset, *reading)
+                path, report = store_dataset(dataset, *reading)
                 paths[setting] = str(path)
-                self._tell_account(account.warnings, account.lines)
-        return replace(plan, config=build_config(plan.config.flat() | self._from_first_rank(paths)))
+                self._report(report.warnings, report.lines)
+        return replace(plan, config=with_settings(plan.config, self._from_first_rank(paths)))
 
-    def _fitted_to_set(self, plan: Plan, set_size: int) -> Plan:
-        awaiting, set_size = self._from_first_rank([plan.awaiting_set_size, set_size])
-        config = fitted_to_set(plan.config, awaiting, set_size)
-        if config != plan.config:
-            self._callbacks.note(f"data    under {LARGE_SET:,} samples, so the gradients are not orthogonalised")
+    def _resolved(self, plan: Plan, dataset_size: int) -> Plan:
+        config = resolve(plan.config, plan.auto, self._ranks.count, self._from_first_rank(dataset_size))
+        if config.optimizer.orthogonalise != plan.config.optimizer.orthogonalise:
+            self._callbacks.note(f"data    under {LARGE_DATASET:,} samples, so the gradients are not orthogonalised")
         return replace(plan, config=config)
 
-    def _tell_account(self, warnings: list[str], lines: list[str]) -> None:
+    def _report(self, warnings: list[str], lines: list[str]) -> None:
         for line in warnings:
             self._callbacks.warn(line)
         for line in lines:
             self._callbacks.note(line)
 
-    def _agree_on_shapes(self, plan: Plan, samples: Samples) -> Shapes:
+    def _agree_on_shapes(self, plan: Plan, dataset: Dataset) -> Shapes:
         """A resumed run keeps the units in which its networks have learnt."""
-        shapes = shapes_of(plan.config, samples)
+        shapes = shapes_of(plan.config, dataset)
         units = plan.checkpoint.shapes if plan.checkpoint and plan.checkpoint.shapes == shapes else shapes
         centre, scale, float64 = self._from_first_rank([units.centre, units.scale, units.float64])
         if scale:
             self._callbacks.note("data    standardised for training; samples and scores stay in its own units")
         return replace(shapes, centre=tuple(centre), scale=tuple(scale), float64=float64)
 
-    def _tune(self, plan: Plan) -> Tuning:
+    def _choose_engine(self, plan: Plan) -> EngineConfig:
         config, ranks = plan.config, self._ranks
         with ranks.together():
             device = choose_device(config.engine.device, ranks.local_rank)
-            tuning = decide_tuning(config, device)
+            engine_config = engine_config_for(config, device)
             if ranks.is_first:
-                check_plan_fits(plan, self._folder, tuning, ranks.count)
-        for line in describe_engine(config, tuning, ranks.count):
+                check_plan_fits(plan, self._folder, engine_config, ranks.count)
+        for line in describe_engine(config, engine_config, ranks.count):
             self._callbacks.note(line)
-        for line in tuning.notes:
+        for line in engine_config.notes:
             self._callbacks.warn(line)
-        return tuning
+        return engine_config
 
-    def _load_data(self, config: Config, device: torch.device, group: Group) -> tuple[Samples, Batches]:
+    def _load_data(self, config: Config, device: torch.device, group: Group) -> tuple[Dataset, Batches]:
         with self._ranks.together():
-            samples = load_samples(config, self._callbacks.decoding)
+            dataset = load_real_data(config, self._callbacks.decoding)
             with memory_for("the step", config):
-                batches = build_batches(config, samples, device, group)
-            resident = not _places_set_last(config, device) and place_set(config, batches, device)
-            self._tell_account(samples.notes, describe_data(samples, resident))
-        return samples, batches
+                batches = build_batches(config, dataset, device, group)
+            resident = not _places_dataset_last(config, device) and place_dataset(config, batches, device)
+            self._report(dataset.report.warnings, dataset.describe(resident))
+        return dataset, batches
 
     def _recipe(
-        self, plan: Plan, samples: Samples, shapes: Shapes, batches: Batches, tuning: Tuning, group: Group
+        self, plan: Plan, dataset: Dataset, shapes: Shapes, batches: Batches, engine_config: EngineConfig, group: Group
     ) -> Recipe:
         config, callbacks, task = plan.config, self._callbacks, task_for(plan.config)
         with self._ranks.together(), memory_for("the networks", config):
             if self._ranks.is_first and plan.checkpoint is None:
-                check_new_networks(config, shapes, samples, plan.given)
-            recipe = recipe_of(task, samples, shapes, batches, tuning, group)
+                check_new_networks(config, shapes, dataset, plan.given)
+            recipe = recipe_of(task, dataset, shapes, batches, engine_config, group)
         for line in (*task.notes, describe_rates(config) if task.is_built_in else describe_recipe(recipe)):
             callbacks.note(line)
         if not task.is_built_in:
             with self._ranks.alone(), memory_for("the step", config):
-                read = settings_read(config, samples, shapes, batches, tuning, group)
+                read = settings_read(config, dataset, shapes, batches, engine_config, group)
             with self._ranks.together():
                 check_settings_read(config, read, plan.given, callbacks.note)
                 if self._ranks.is_first and "generator.lr_schedule" in read:
                     check_plan_learns(plan, callbacks.warn)
         return recipe
 
-    def _previews(self, checkpoint: Checkpoint, samples: Samples, device: torch.device) -> Previews:
+    def _previews(self, checkpoint: Checkpoint, dataset: Dataset, device: torch.device) -> Previews:
         config, scorer = checkpoint.config, None
         if config.eval.every:
             self._callbacks.busy("loading the feature network and scoring the real set")
             with memory_for("the scoring", config):
-                scorer = training_scorer(config, samples, device)
+                scorer = training_scorer(config, dataset, device)
             for line in scorer.warnings:
                 self._callbacks.warn(line)
-        return Previews(checkpoint, samples, device, scorer)
+        return Previews(checkpoint, dataset, device, scorer)
 
     def _claim_folder(self, stack: ExitStack) -> None:
         """A run that fails before its first step leaves no folder behind."""
@@ -255,19 +254,18 @@ class Session:
             stack.callback(self._folder.remove_if_vacant)
 
     def _warm_up(self, config: Config, engine: Engine, profile: bool) -> None:
-        tuning = engine.tuning
-        self._callbacks.busy("compiling" if tuning.compile else "warming up")
+        engine_config = engine.config
+        self._callbacks.busy("compiling" if engine_config.compile else "warming up")
         began = time.perf_counter()
         with self._ranks.alone(), memory_for("the step", config):
             engine.prepare()
-            if tuning.compile:
+            if engine_config.compile:
                 self._callbacks.note(f"compiled in {time.perf_counter() - began:.1f} s")
             if profile:
                 self._callbacks.tell(methodcaller("on_profile", profile_engine(engine, PROFILED_STEPS)))
-            if _places_set_last(config, tuning.device):
+            if _places_dataset_last(config, engine_config.device):
                 # Compiling's peak is not the step's. Step 0 has every phase, so one more of it shows the true one.
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats(tuning.device)
+                reset_peak_memory(engine_config.device)
                 saved, start = engine.state.snapshot(), engine.steps_done
                 engine.restore(saved, 0)
                 engine.step()

@@ -2,12 +2,12 @@
 
 import math
 
-from fastmcl.config import Config, NetworkSettings
-from fastmcl.devices import device_name
+from fastmcl.config.resolve import learning_rate
+from fastmcl.config.schema import Config, NetworkSettings
+from fastmcl.device import device_name
+from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.recipe import Recipe
-from fastmcl.engine.tuning import Tuning
 from fastmcl.files import format_bytes
-from fastmcl.tasks.optimizers import first_rate
 from fastmcl.tasks.task import task_for
 
 SMALL_RANK_PIXELS = 32 * 64 * 64
@@ -18,7 +18,7 @@ def _average(decay: float) -> str:
     return f"EMA on ({decay:g})" if decay else "EMA off"
 
 
-def describe_engine(config: Config, tuning: Tuning, ranks: int) -> list[str]:
+def describe_engine(config: Config, engine_config: EngineConfig, ranks: int) -> list[str]:
     """Of a user's task, only what holds whatever it does. `describe_recipe` tells the rest."""
     train, is_built_in = config.train, task_for(config).is_built_in
     batches = {"real": train.batch} | ({"generated": train.latent_batch} if is_built_in else {})
@@ -28,8 +28,8 @@ def describe_engine(config: Config, tuning: Tuning, ranks: int) -> list[str]:
     if train.accumulate > 1:
         batch += f", in {train.accumulate} passes"
     lines = [
-        f"device  {device_name(tuning.device)}",
-        f"engine  {tuning.describe()}" + (f", {_average(train.ema)}" if is_built_in else ""),
+        f"device  {device_name(engine_config.device)}",
+        f"engine  {engine_config.describe()}" + (f", {_average(train.ema)}" if is_built_in else ""),
         batch,
     ]
     pixels = 1 if task_for(config).family.points else math.prod(config.data.image_shape[1:])
@@ -41,7 +41,7 @@ def describe_engine(config: Config, tuning: Tuning, ranks: int) -> list[str]:
 
 
 def _rate(config: Config, side: NetworkSettings) -> str:
-    rate = first_rate(config, side)
+    rate = learning_rate(config, side)
     text = f"{rate:g}" + (f" after {side.lr_warmup:,} steps of warm-up" if side.lr_warmup else "")
     if side.lr_schedule == "constant":
         return text

@@ -3,39 +3,23 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastmcl.config import Config
+from fastmcl.config.load import toml_value
 from fastmcl.config.local_paths import WITHHELD, without_local_paths
-from fastmcl.config_files import toml_value
-from fastmcl.data.shapes import Shapes
+from fastmcl.data.dataset import Shapes
 from fastmcl.engine.state import TrainingState
 from fastmcl.errors import UserError
 from fastmcl.loss.modules import MCLHead
 from fastmcl.loss.pretrained import SPLIT_NOISE, perturbed_copies
-from fastmcl.models.stylegan2_transfer import Inheritance, Weights
-from fastmcl.runs.checkpoint import Checkpoint
+from fastmcl.models.registry import Inheriting, Weights
+from fastmcl.runs.checkpoint import Checkpoint, misfit
 from fastmcl.runs.nvidia import SHAPE_KEYS, is_nvidia_snapshot
 from fastmcl.training.preflight import sketch_networks
-
-
-@runtime_checkable
-class Inheriting(Protocol):
-    """A network that can start from those layers of a trained one that fit it."""
-
-    def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Inheritance:
-        """`sample` is the shape that the trained one was built for."""
-
-
-def misfit(trained: Weights, own: Weights) -> str | None:
-    for key in sorted(trained.keys() | own.keys()):
-        there, here = (list(weights[key].shape) if key in weights else "absent" for weights in (trained, own))
-        if there != here:
-            return f"{key} is {there} there and {here} here"
-    return None
 
 
 def _split(trained: Weights, head: MCLHead) -> dict[str, Tensor]:
@@ -138,8 +122,13 @@ class _Transfer:
 
     def _other_settings(self) -> str:
         theirs, ours = self._source.config.flat(), self._config.flat()
-        keys = ("model.kind",) if theirs["model.kind"] != ours["model.kind"] else SHAPE_KEYS
-        differing = [key for key in keys if theirs[key] != ours[key]]
+        shaping = "data.size", "data.channels", "model.", f"{self._config.model.kind}."
+        keys = (
+            ["model.kind"]
+            if theirs["model.kind"] != ours["model.kind"]
+            else [key for key in ours if key.startswith(shaping) and key != "model.heads"]
+        )
+        differing = [key for key in keys if theirs.get(key, ours[key]) != ours[key]]
         return f". The source has {_listed(self._source.config, differing)}" if differing else ""
 
 

@@ -6,7 +6,7 @@ import pytest
 from api.running import resume, train
 
 import fastmcl
-from fastmcl.cli import terminal
+from fastmcl.display import terminal
 from helpers.engines import assert_same_tensors
 
 QUICK = {"model.kind": "tutorial"}

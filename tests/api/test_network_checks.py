@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import fastmcl
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
 from fastmcl.data.load import Samples
 from fastmcl.errors import UserError
-from fastmcl.tasks.samples import shapes_of
+from fastmcl.tasks.real_data import shapes_of
 from fastmcl.training.network_checks import check_new_networks
 
 IMAGES = np.zeros((8, 16, 16, 1), np.uint8)

@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from fastmcl.config_files import build_config, flatten, load_config, presets, read_settings, to_toml
+from fastmcl.config.load import presets, read_settings, to_toml
+from fastmcl.config.resolve import build_config, load_config
+from fastmcl.config.schema import flatten
 from helpers.commands import TINY, settings
 
 MINE = 'base = "ring"\n\n# Größer\n[model]\nheads = 5\n'
@@ -150,7 +152,7 @@ def test_the_quick_batch_divides_among_the_ranks(ranks, batch):
     ],
 )
 def test_the_quick_optimizer_suits_the_set(preset, set_size, expected):
-    optimizer = build_config(read_settings(preset), set_size=set_size).optimizer
+    optimizer = build_config(read_settings(preset), dataset_size=set_size).optimizer
     assert (optimizer.orthogonalise, optimizer.lr, optimizer.beta1) == expected
 
 
@@ -168,6 +170,6 @@ def test_a_small_set_is_orthogonalised_only_on_request_and_resumes_so(fastmcl, d
 def test_a_saved_dry_run_derives_what_its_preset_would_for_any_set(fastmcl, preset):
     Path("saved.toml").write_text(fastmcl("train", preset, "--dry-run").out)
     for size in (50, 50_000):
-        assert build_config(read_settings("saved.toml"), set_size=size) == build_config(
-            read_settings(preset), set_size=size
+        assert build_config(read_settings("saved.toml"), dataset_size=size) == build_config(
+            read_settings(preset), dataset_size=size
         )

@@ -11,8 +11,8 @@ from typer.main import get_command
 from fastmcl import __version__
 from fastmcl.cli import bench_tables, terminal
 from fastmcl.cli.app import app
-from fastmcl.cli.display import Display
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
+from fastmcl.display.progress import Display
 from helpers.commands import finish, start
 
 COLUMNS = 80

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastmcl.cli.display import Display
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
 from fastmcl.data import ring
+from fastmcl.display.progress import Display
 from fastmcl.engine.engine import Engine
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint

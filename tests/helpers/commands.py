@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fastmcl.cli.app import main
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
 from fastmcl.runs.folder import RunFolder
 from fastmcl.tasks.task import task_for
 

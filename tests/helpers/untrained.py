@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fastmcl.config_files import build_config, load_config
-from fastmcl.data.shapes import Shapes
+from fastmcl.config.resolve import build_config, load_config
+from fastmcl.data.dataset import Shapes
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.networks import build_networks, example_inputs
 from fastmcl.tasks.task import task_for

@@ -10,7 +10,7 @@ from api.running import IMAGES, resume, train
 
 import fastmcl
 from fastmcl.config.local_paths import WITHHELD, without_local_paths
-from fastmcl.config_files import build_config
+from fastmcl.config.resolve import build_config
 
 SCORING = {"features": "pixels", "count": 20}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
 from fastmcl.data.batches import ArrayBatches
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.state import TrainingState
@@ -66,7 +66,7 @@ def test_the_set_gets_what_the_peak_and_other_processes_leave(monkeypatch, free,
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GB, 10 * GB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 2 * GB)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: peak * GB)
-    assert memory.room_for_set(torch.device("cuda")) == room * GB
+    assert memory.room_for_dataset(torch.device("cuda")) == room * GB
 
 
 @pytest.mark.parametrize(("room", "said"), [(GB, "moved to the card"), (100, "stays streamed")])
@@ -76,7 +76,7 @@ def test_on_a_card_the_set_is_placed_last_and_the_run_is_the_same(fastmcl, tiny,
     monkeypatch.setattr(session, "_places_set_last", lambda config, device: True)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: events.append("step"))
     monkeypatch.setattr(Scorer, "rehearse", lambda scorer, trained: events.append("scoring"))
-    monkeypatch.setattr(memory, "room_for_set", lambda device: events.append("set") or room)
+    monkeypatch.setattr(memory, "room_for_dataset", lambda device: events.append("set") or room)
     assert said in fastmcl("train", *tiny, "--out", "run", "--steps", 3, *SCORED).out
     assert events == ["step", "scoring", "set"]
     assert last_checkpoint(Path("run")).read_bytes() == last_checkpoint(Path("plain")).read_bytes()
@@ -93,7 +93,7 @@ def test_on_a_card_the_set_is_placed_last_and_the_run_is_the_same(fastmcl, tiny,
     ],
 )
 def test_sizes_past_the_memory_are_refused_before_the_data_is_read(fastmcl, tiny, monkeypatch, sizes, what):
-    monkeypatch.setattr(session, "load_samples", lambda *arguments: pytest.fail("it read the data"))
+    monkeypatch.setattr(session, "load_real_data", lambda *arguments: pytest.fail("it read the data"))
     for dry_run in ([], ["--dry-run"]):
         assert what in fastmcl("train", *tiny, *settings(sizes), *dry_run, status=2).err
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fastmcl import load_generator
-from fastmcl.config.stylegan2 import StyleGan2Settings
 from fastmcl.errors import UserError
+from fastmcl.models.stylegan2.settings import StyleGan2Settings
 from fastmcl.runs.folder import open_checkpoint
 from fastmcl.tasks.networks import build_networks
 from fastmcl.tasks.task import task_for

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from fastmcl.config import TranslationSettings
 from fastmcl.tasks.crops import RandomCrops
 from fastmcl.tasks.task import task_for
+from fastmcl.tasks.translation import TranslationSettings
 from helpers.engines import tiny_config, tiny_engine
 
 from .statement import AUGMENTED, Statement, assert_task_follows, kl_from_prior, mode_seeking, pixels, undecided

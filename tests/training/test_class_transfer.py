@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from torch.nn.utils.parametrizations import spectral_norm
 
 import fastmcl
-from fastmcl.data.shapes import Shapes
+from fastmcl.data.dataset import Shapes
 from fastmcl.errors import UserError
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.networks import build_networks

@@ -8,10 +8,11 @@ import torch
 
 from fastmcl import load_generator
 from fastmcl.bench.step import build_loop
-from fastmcl.config_files import load_config, presets
+from fastmcl.config.load import presets
+from fastmcl.config.resolve import load_config
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.training.assemble import engine_config_for
 from helpers.commands import last_checkpoint, settings, small_settings
 from helpers.engines import EVERYTHING, OTHER_MODELS, losses, tiny_config, tiny_engine, tiny_losses
 
@@ -42,7 +43,7 @@ def test_bf16_and_the_plain_layout_follow_the_default(preset):
 def test_the_benchmarks_plain_loop_does_the_same_arithmetic(preset):
     config = tiny_config(EVERYTHING | {"engine.channels_last": False, "generator.clip_norm": 0.5}, preset)
     plain, engine = (
-        build_loop(config, row, decide_tuning(config, torch.device("cpu"))) for row in ("eager fp32", "fastmcl")
+        build_loop(config, row, engine_config_for(config, torch.device("cpu"))) for row in ("eager fp32", "fastmcl")
     )
     engine._generator = torch.Generator()  # Leaves the noise to this test's seeds.
 

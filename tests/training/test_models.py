@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastmcl.config_files import load_config
-from fastmcl.data.shapes import Shapes
+from fastmcl.config.resolve import load_config
+from fastmcl.data.dataset import Shapes
 from fastmcl.metrics.heads import dead_heads
 from fastmcl.models import dcgan
 from fastmcl.tasks.networks import build_networks
@@ -28,7 +28,8 @@ def test_the_papers_discriminator_has_8192_features_in_a_free_view():
 
 def test_spectral_norm_covers_every_layer_and_the_heads():
     networks = build_networks(
-        task_for(load_config("cifar10-sngan", {"model.width": 4, "model.heads": 3})), Shapes((3, 32, 32))
+        task_for(load_config("paper-cifar10", {"model.spectral_norm": True, "model.width": 4, "model.heads": 3})),
+        Shapes((3, 32, 32)),
     )
     layers = [layer for layer in [*networks["discriminator"].layers, networks["head"]] if hasattr(layer, "weight")]
     assert len(layers) == 4

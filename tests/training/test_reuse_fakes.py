@@ -84,4 +84,4 @@ def test_a_task_that_cannot_reuse_fakes_refuses_to():
 
 def test_the_engine_refuses_to_split_a_shared_pass():
     with tiny_engine({"train.reuse_fakes": True}, prepare=False) as engine, pytest.raises(UserError, match="accumul"):
-        Engine(engine.recipe, engine.tuning, seed=0, accumulate=2)
+        Engine(engine.recipe, engine.config, seed=0, accumulate=2)

@@ -12,14 +12,15 @@ from torch import nn
 
 import fastmcl as package
 from fastmcl.config import flatten
-from fastmcl.config_files import build_config, load_config, to_toml
+from fastmcl.config.load import to_toml
+from fastmcl.config.resolve import build_config, load_config
 from fastmcl.errors import UserError
 from fastmcl.inference.sheets import grid
 from fastmcl.models import dcgan
 from fastmcl.models.grid import GridSizes, base_grid
 from fastmcl.models.registry import FAMILIES
 from fastmcl.tasks.networks import build_networks
-from fastmcl.tasks.samples import smallest_shapes
+from fastmcl.tasks.real_data import smallest_shapes
 from fastmcl.tasks.task import task_for
 from helpers.commands import settings, small_settings
 

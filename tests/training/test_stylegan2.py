@@ -9,14 +9,15 @@ from scipy.ndimage import convolve
 from torch.nn.functional import conv2d, conv_transpose2d
 
 from fastmcl import LossConfig, MCLHead, load_generator
-from fastmcl.config_files import build_config, load_config, read_settings
+from fastmcl.config.load import read_settings
+from fastmcl.config.resolve import build_config, load_config
 from fastmcl.engine.second_order import TracedLoss
 from fastmcl.layers.low_pass import LowPass
 from fastmcl.layers.minibatch_stddev import MinibatchStdDev
 from fastmcl.models import dcgan
-from fastmcl.models.equalised import equalise
-from fastmcl.models.modulated import ModulatedConv
 from fastmcl.models.stylegan2 import Discriminator, Generator, channels_by_side
+from fastmcl.models.stylegan2.equalised import equalise
+from fastmcl.models.stylegan2.modulated import ModulatedConv
 from fastmcl.tasks.adversarial import lazy_phase
 from fastmcl.tasks.penalties import PathLength, path_lengths, r1_penalty
 from helpers.commands import SMALL_MODELS, settings

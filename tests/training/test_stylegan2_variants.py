@@ -5,7 +5,7 @@ import torch
 
 from fastmcl.models.stylegan2 import Discriminator, Generator, resolutions
 from fastmcl.tasks.networks import build_networks
-from fastmcl.tasks.samples import smallest_shapes
+from fastmcl.tasks.real_data import smallest_shapes
 from fastmcl.tasks.task import task_for
 from helpers.engines import tiny_config, tiny_engine
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastmcl.data.shapes import Shapes
+from fastmcl.data.dataset import Shapes
 from fastmcl.errors import UserError
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import open_checkpoint

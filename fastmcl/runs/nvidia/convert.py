@@ -9,21 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
-from fastmcl.config_files import build_config
-from fastmcl.data.shapes import Shapes
+from fastmcl.config.resolve import build_config
+from fastmcl.data.dataset import Shapes
 from fastmcl.errors import UserError
 from fastmcl.layers.low_pass import TAPS
-from fastmcl.models.equalised import activate
-from fastmcl.models.stylegan2 import MAPPING_LR_MULTIPLIER, channels_by_side
-from fastmcl.runs.checkpoint import Checkpoint
-from fastmcl.runs.nvidia_pickle import PickledModule, Refused, read_modules
+from fastmcl.models.stylegan2.equalised import activate
+from fastmcl.models.stylegan2.generator import MAPPING_LR_MULTIPLIER
+from fastmcl.models.stylegan2.settings import WIDTH_KEYS, channels_by_side
+from fastmcl.runs.checkpoint import Checkpoint, misfit
+from fastmcl.runs.nvidia.unpickle import PickledModule, Refused, read_modules
 from fastmcl.tasks.networks import build_networks
 from fastmcl.tasks.task import task_for
 
-WIDTH_KEYS = (
-    "stylegan2.generator_widths", "stylegan2.discriminator_widths", "stylegan2.mapping_widths",
-    "stylegan2.class_code_size",
-)  # fmt: skip
 SHAPE_KEYS = (
     "data.size", "data.channels", "model.width", "model.depth", "model.latent", "model.conditional",
     "stylegan2.wide_up_to", "stylegan2.discriminator", "stylegan2.stddev_group", "stylegan2.conv_clamp",
@@ -229,11 +226,8 @@ def _check_shapes(checkpoint: Checkpoint) -> None:
         networks = build_networks(task_for(checkpoint.config), checkpoint.shapes)
     for name, network in [*networks.items(), ("averaged generator", networks["generator"])]:
         found = checkpoint.weights(f"network.{name}." if name in networks else "average.generator.")
-        own = network.state_dict()
-        for key in sorted(found.keys() | own.keys()) if found else ():
-            there, here = (list(weights[key].shape) if key in weights else "absent" for weights in (found, own))
-            if there != here:
-                raise Refused(f"has a shape that fastmcl does not build: the {name}'s {key} is {there}, not {here}")
+        if found and (difference := misfit(found, network.state_dict())):
+            raise Refused(f"has a shape that fastmcl does not build: the {name}'s {difference}")
 
 
 def _converted(modules: dict[str, PickledModule]) -> Checkpoint:

@@ -3,27 +3,16 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, rms_norm
 
-Weights = Mapping[str, Tensor]
+from fastmcl.models.registry import Inheritance, Weights
+
 Place = Callable[[str, list[int]], tuple[str, str]]
 """A key and its network's resolutions, to the name of its layer and its own name in that."""
-
-
-class Inheritance(NamedTuple):
-    weights: dict[str, Tensor]
-    """By the new network's keys."""
-    taken: list[str]
-    fresh: list[str]
-    left_out: list[str]
-    """Names of layers."""
-    is_enough: bool = True
-    """Whether these weights are worth starting from."""
 
 
 def _generator_place(key: str, resolutions: list[int]) -> tuple[str, str]:

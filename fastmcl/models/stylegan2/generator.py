@@ -1,6 +1,5 @@
-"""StyleGAN2 (Karras et al., 2020): the skip generator and the residual discriminator."""
+"""StyleGAN2's mapping network and skip generator."""
 
-import math
 from itertools import pairwise
 from typing import Any
 
@@ -8,38 +7,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, hardtanh, rms_norm
 
-from fastmcl.config.stylegan2 import StyleGan2Settings
-from fastmcl.errors import UserError
 from fastmcl.layers.low_pass import LowPass
-from fastmcl.layers.minibatch_stddev import MinibatchStdDev
 from fastmcl.layers.switched import Switched
-from fastmcl.models.equalised import Conv, Linear, activate, equalise
-from fastmcl.models.grid import GridSizes, base_grid
-from fastmcl.models.modulated import ModulatedConv, Modulation, modulations, per_channel
-from fastmcl.models.registry import ModelSpec, register_model
-from fastmcl.models.stylegan2_transfer import Inheritance, Weights, inherit_discriminator, inherit_generator
-from fastmcl.models.stylegan2_widths import discriminator_widths, generator_widths, mapping_widths
+from fastmcl.models.registry import Inheritance, Weights
+from fastmcl.models.stylegan2.equalised import Linear, activate
+from fastmcl.models.stylegan2.modulated import ModulatedConv, Modulation, modulations, per_channel
+from fastmcl.models.stylegan2.settings import (
+    DEFAULT_SETTINGS,
+    Grid,
+    StyleGan2Settings,
+    generator_widths,
+    mapping_widths,
+    resolutions,
+)
+from fastmcl.models.stylegan2.transfer import inherit_generator
 
 MAPPING_LR_MULTIPLIER = 0.01
 W_AVG_SAMPLES = 4096
 FEWEST_W_AVG_SAMPLES = 256
 """For each of many classes."""
-DEFAULT_SETTINGS = StyleGan2Settings()
-
-Grid = tuple[int, int]
-"""Rows and columns."""
-
-
-def resolutions(height: int, width: int) -> list[int]:
-    """What each stage is called: the power of two nearest to the side of a square of its area."""
-    rows, columns, doublings = base_grid(height, width)
-    first = 2 ** round(math.log2(rows * columns) / 2)
-    return [first << stage for stage in range(doublings + 1)]
-
-
-def channels_by_side(size: int, width: int, wide_up_to: int) -> dict[int, int]:
-    """From 4 px up. Past `wide_up_to` the channels halve as the side doubles."""
-    return {2**p: max(1, min(width, width * wide_up_to // 2**p)) for p in range(2, size.bit_length())}
 
 
 class _StyledLayer(nn.Module):
@@ -177,99 +163,3 @@ class Generator(Switched):
             x, detail = stages[index](x, of_layers[2 * index - 1 :], of_images[index], fresh_noise)
             image = self.upsample(image) + detail
         return image
-
-
-class _Block(nn.Module):
-    def __init__(self, widths: tuple[int, int], outputs: int, clamp: float, is_residual: bool) -> None:
-        super().__init__()
-        middle, inputs = widths
-        self.conv, self.clamp = Conv(inputs, middle, 3), clamp
-        self.down = nn.Sequential(LowPass(middle, padding=2), Conv(middle, outputs, 3, stride=2))
-        self.skip = None
-        if is_residual:
-            self.skip = nn.Sequential(LowPass(inputs, padding=1, stride=2), Conv(inputs, outputs, 1, bias=False))
-
-    def forward(self, x: Tensor) -> Tensor:
-        halved = self.down(activate(self.conv(x), clamp=self.clamp))
-        if self.skip is None:
-            return activate(halved, clamp=self.clamp)
-        gain = math.sqrt(0.5)
-        return activate(halved, gain, self.clamp * gain) + self.skip(x) * gain
-
-
-class Discriminator(nn.Module):
-    takes_joint_batch = True
-
-    def __init__(
-        self,
-        channels: int,
-        widths: dict[int, int],
-        grid: Grid = (4, 4),
-        classes: int = 0,
-        settings: StyleGan2Settings = DEFAULT_SETTINGS,
-    ) -> None:
-        super().__init__()
-        self.feature_count, pairs = discriminator_widths(widths, settings)
-        self.resolutions, self.grid, is_residual = list(widths), grid, settings.discriminator == "resnet"
-        self.clamp = settings.conv_clamp if settings.discriminator_clamp == "auto" else settings.discriminator_clamp
-        self.from_image = Conv(channels, pairs[max(pairs)][1], 1)
-        self.blocks = nn.Sequential(
-            *(_Block(pairs[side], pairs[side // 2][1], self.clamp, is_residual) for side in [*pairs][:0:-1])
-        )
-        self.minibatch_stddev = MinibatchStdDev(settings.stddev_group)
-        outputs, inputs = pairs[min(pairs)]
-        self.conv = Conv(inputs + 1, outputs, 3)
-        self.dense = Linear(math.prod(grid) * outputs, self.feature_count)
-        self.projection = nn.Parameter(torch.zeros(classes, 2 * self.feature_count)) if classes else None
-        self._freeze(settings.freeze_d)
-
-    def _freeze(self, count: int) -> None:
-        layers = [self.from_image, *(layer for layer in self.blocks.modules() if isinstance(layer, Conv))]
-        if count > len(layers):
-            raise UserError(f"stylegan2.freeze_d must be at most {len(layers)} at this size; got {count}")
-        for layer in layers[:count]:
-            layer.requires_grad_(False)
-
-    def inherit(self, trained: Weights, sample: tuple[int, ...]) -> Inheritance:
-        if base_grid(*sample[1:])[:2] != self.grid:  # With as many cells, the dense layer would fit and be scrambled.
-            trained = {key: tensor for key, tensor in trained.items() if not key.startswith("dense.")}
-        return inherit_discriminator(self.state_dict(), self.resolutions, trained, resolutions(*sample[1:]))
-
-    def forward(self, images: Tensor, classes: Tensor | None = None, first_samples: int | None = None) -> Tensor:
-        """With `first_samples`, that many images and the rest each get their own minibatch deviation."""
-        x = self.blocks(activate(self.from_image(images), clamp=self.clamp))
-        x = activate(self.conv(self.minibatch_stddev(x, first_samples)), clamp=self.clamp)
-        features = activate(self.dense(x.permute(0, 2, 3, 1).flatten(1)))
-        if self.projection is None:
-            return features
-        assert classes is not None
-        # Under a linear head this is a projection discriminator: a shared output plus one for the class.
-        gains, shifts = embedding(classes, self.projection).chunk(2, dim=1)
-        return (features * (1 + gains) + shifts).to(features.dtype)
-
-
-@register_model(
-    "stylegan2",
-    sizes=GridSizes(32, 1024),
-    settings=(
-        "model.conditional",
-        "penalty.generator_lcnn",
-        "penalty.path_length",
-        "stylegan2.freeze_d",
-        "engine.batch_styles",
-        "engine.triton_filter",
-    ),
-    tuned=True,
-    prepare_head=equalise,
-)
-def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
-    model, settings, (channels, height, width) = spec.config.model, spec.config.stylegan2, spec.shape
-    if settings.freeze_d and not spec.config.train.init_from:
-        raise UserError("stylegan2.freeze_d needs --init-from, or the frozen layers would stay random")
-    sides, grid = resolutions(height, width), base_grid(height, width)[:2]
-    every_width = channels_by_side(sides[-1], model.width, settings.wide_up_to)
-    widths = {side: every_width[side] for side in sides}
-    return (
-        Generator(spec.latent, channels, widths, model.depth, settings.mixing, grid, spec.classes, settings),
-        Discriminator(channels, widths, grid, spec.classes, settings),
-    )

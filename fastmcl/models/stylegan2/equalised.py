@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, hardtanh, leaky_relu, linear
 from torch.nn.utils.parametrize import register_parametrization
 
-from fastmcl.layers.low_pass import TAPS as TAPS
-
 
 def activate(x: Tensor, gain: float = 1.0, clamp: float = 0.0) -> Tensor:
     """Leaky ReLU, scaled to keep the variance, and held within ±`clamp` unless that is 0."""

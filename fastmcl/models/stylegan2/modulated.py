@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv_transpose2d, pad
 
 from fastmcl.layers.low_pass import LowPass
-from fastmcl.models.equalised import Linear
+from fastmcl.models.stylegan2.equalised import Linear
 
 
 class Modulation(NamedTuple):

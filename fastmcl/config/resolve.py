@@ -1,0 +1,169 @@
+"""Deciding every "auto": the training's from the ranks and the dataset's size, and the engine's from the device."""
+
+import math
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fastmcl.config.data import height_and_width
+from fastmcl.config.load import read_settings, validate, with_settings
+from fastmcl.config.schema import Config, NetworkSettings
+from fastmcl.device import check_triton, fast_precision, has_triton, is_cpu, is_cuda, is_triton_gpu, missing_toolchain
+from fastmcl.engine.config import EngineConfig
+from fastmcl.errors import UserError
+from fastmcl.loss.backend import uses_triton
+
+if TYPE_CHECKING:
+    from fastmcl.models.registry import Family
+
+LARGE_DATASET = 10_000
+DERIVABLE_KEYS = (
+    "train.batch", "train.latent_batch", "penalty.r1", "train.ema", "loss.tau", "loss.experts",
+    "optimizer.orthogonalise", "optimizer.lr", "optimizer.beta1",
+)  # fmt: skip
+ABLATED = (
+    "triton_norm", "triton_adam", "joint_batch", "pad_channels", "sub_pixel",
+    "batch_orthogonal", "triton_filter", "batch_styles",
+)  # fmt: skip
+"""The optimisations that are not yet benchmarked on a GPU."""
+
+
+def auto_keys(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """The dotted settings that are left to `resolve`."""
+    return tuple(key for key in DERIVABLE_KEYS if isinstance(value := settings.get(key), str) and value == "auto")
+
+
+def without_auto(settings: Mapping[str, Any]) -> dict[str, Any]:
+    auto = auto_keys(settings)
+    return {key: value for key, value in settings.items() if key not in auto}
+
+
+def derive(config: Config, auto: Collection[str], ranks: int, dataset_size: int = LARGE_DATASET) -> dict[str, Any]:
+    """The values of the settings `auto`, from the config's others. The batch, R1 and EMA follow StyleGAN2-ADA."""
+    pixels, batch = math.prod(height_and_width(config.data.size)), config.train.batch
+    if "train.batch" in auto:
+        batch = ranks * max(1, min(4096 // math.isqrt(pixels), 32, 64 // ranks))
+    half_life = 10_000 * batch / 32  # In images.
+    # DCGAN's layers widen with its width and its size, and an update's effect grows with the root of that.
+    widening = config.model.width / 16 * max(1, math.sqrt(pixels) / 32)
+    layers = config.optimizer.orthogonalise
+    if "optimizer.orthogonalise" in auto:  # The quicker discriminator would learn a small dataset by heart.
+        layers = "none" if dataset_size < LARGE_DATASET else "hidden" if config.data.channels == 1 else "all"
+    narrow_lr = 3e-3 if layers == "none" else 5e-3
+    heads_compete = config.train.recipe != "gman" and not config.train.assign_by_label
+    derived = {
+        "optimizer.orthogonalise": layers,
+        "optimizer.beta1": 0.0 if layers == "all" else 0.5,
+        "optimizer.lr": float(f"{narrow_lr / math.sqrt(widening):.3g}"),
+        "loss.tau": {"bce": 1.0, "hinge": 0.3, "lsgan": 0.1}[config.loss.kind],  # By how far each spreads its logits.
+        "loss.experts": min(max(config.model.heads // 3, 1), 3) if heads_compete else 1,
+        "train.batch": batch,
+        "train.latent_batch": batch,
+        "penalty.r1": float(f"{0.0002 * pixels / batch:.4g}"),
+        "train.ema": round(0.5 ** (batch / half_life), 6),
+    }
+    return {key: derived[key] for key in auto}
+
+
+def resolve(config: Config, auto: Collection[str], ranks: int, dataset_size: int = LARGE_DATASET) -> Config:
+    """Without the dataset's size this is a forecast, by which a mistake can be refused before the data is read."""
+    return with_settings(config, derive(config, auto, ranks, dataset_size))
+
+
+def awaiting_dataset(config: Config, auto: Collection[str], ranks: int) -> tuple[str, ...]:
+    """Those of `auto` whose forecast a small dataset would change."""
+    small, large = derive(config, auto, ranks, 1), derive(config, auto, ranks)
+    return tuple(key for key in auto if small[key] != large[key])
+
+
+def build_config(settings: Mapping[str, Any], ranks: int = 1, dataset_size: int = LARGE_DATASET) -> Config:
+    """Validate dotted settings and resolve them, in one call."""
+    return resolve(validate(without_auto(settings)), auto_keys(settings), ranks, dataset_size)
+
+
+def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    return build_config({**read_settings(source), **(overrides or {})})
+
+
+def learning_rate(config: Config, side: NetworkSettings) -> float:
+    """It stays "auto" in the config, so that it follows a change of `optimizer.lr` on a resume."""
+    return config.optimizer.lr * side.lr_ratio if side.lr == "auto" else side.lr
+
+
+def reuses_fakes(config: Config) -> bool:
+    """It too stays "auto", since a resume may change what forbids it."""
+    forbidding = {
+        "train.accumulate": config.train.accumulate > 1,  # Every pass's activations would have to be kept.
+        "penalty.generator_lcnn": config.penalty.generator_lcnn,
+        "penalty.mode_seeking": config.penalty.mode_seeking,
+    }
+    setting = next((key for key, value in forbidding.items() if value), None)
+    if config.train.reuse_fakes is True and setting:
+        raise UserError(f'train.reuse_fakes = true cannot go with {setting}; set it to "auto" or false')
+    return _decided(config.train.reuse_fakes, setting is None)
+
+
+def _decided(switch: bool | str, auto: bool) -> bool:
+    return auto if switch == "auto" else bool(switch)
+
+
+def resolve_engine(config: Config, family: "Family", device: torch.device) -> EngineConfig:
+    engine, launches, on_gpu = config.engine, has_triton(device), is_cuda(device)
+
+    def has(fast_path: str) -> bool:
+        return f"engine.{fast_path}" in family.settings
+
+    # Many networks call `view`, which that layout breaks.
+    channels_last = engine.channels_last and family.tuned and (on_gpu or is_cpu(device))
+    precision: str = engine.precision
+    if precision == "auto":  # Sixteen bits would round the points' coordinates.
+        precision = "fp32" if family.points else fast_precision(device)
+    with warnings.catch_warnings(action="ignore"):  # The op's one warning of a missing compiler; `notes` has it.
+        triton = uses_triton(config.loss.backend, device)
+    triton_norm = _decided(engine.triton_norm, launches and channels_last)
+    triton_adam = _decided(engine.triton_adam, launches and engine.fused_adam)
+    triton_filter = _decided(engine.triton_filter, launches and channels_last and has("triton_filter"))
+    compiled = _decided(engine.compile, launches)
+    for setting, needs_triton in {
+        "loss.backend": triton,
+        "engine.triton_norm": triton_norm,
+        "engine.triton_adam": triton_adam,
+        "engine.triton_filter": triton_filter,
+        "engine.compile": compiled and on_gpu,
+    }.items():
+        try:
+            if needs_triton:
+                check_triton(device)
+        except RuntimeError as error:
+            raise UserError(f"{setting}: {error}") from error
+
+    # Only a fused Adam can skip an overflowed fp16 step without asking the host.
+    capturable = on_gpu and (engine.fused_adam or triton_adam or precision != "fp16")
+    if engine.cuda_graph is True and not capturable:
+        raise UserError("engine.cuda_graph needs a CUDA device, and with fp16 it needs engine.fused_adam")
+    tensor_cores = on_gpu and precision != "fp32" and channels_last
+    orthogonalises = config.optimizer.orthogonalise != "none"
+    missing = missing_toolchain() if is_triton_gpu(device) else None
+    return EngineConfig(
+        device=device,
+        triton=triton,
+        precision=precision,
+        compile=compiled,
+        cuda_graph=_decided(engine.cuda_graph, capturable),
+        channels_last=channels_last,
+        fused_adam=engine.fused_adam,
+        triton_norm=triton_norm,
+        triton_adam=triton_adam,
+        weight_copies=family.tuned,
+        joint_batch=_decided(engine.joint_batch, triton_norm),  # PyTorch's BatchNorm would split and join it again.
+        pad_channels=_decided(engine.pad_channels, tensor_cores and compiled),  # Compiled, padding is nearly free.
+        sub_pixel=_decided(engine.sub_pixel, is_cpu(device) and not compiled and channels_last and has("sub_pixel")),
+        batch_orthogonal=_decided(engine.batch_orthogonal, on_gpu and compiled and orthogonalises),
+        triton_filter=triton_filter,
+        batch_styles=_decided(engine.batch_styles, on_gpu and compiled and has("batch_styles")),
+        deterministic=engine.deterministic,
+        notes=(f"the Triton kernels and torch.compile are off, so training is slower. {missing}",) if missing else (),
+    )

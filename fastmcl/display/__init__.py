@@ -1,0 +1,1 @@
+"""What the terminal shows, for the commands and for `fastmcl.train`."""
