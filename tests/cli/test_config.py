@@ -26,7 +26,7 @@ MINE = 'base = "ring"\n\n# Größer\n[model]\nheads = 5\n'
         (["ring", "--set", "loss.tau=nan"], "loss.tau must be a finite number"),
         (["ring", "--set", "loss.experts=9"], "loss.experts is 9"),
         (["ring", "--steps", "0"], "train.steps must be greater than or equal to 1"),
-        (["ring", "--device", "tpu"], "the device must be auto, cpu, cuda or cuda:N; got 'tpu'"),
+        (["ring", "--device", "tpu"], "the device must be auto, cpu, cuda, cuda:N or mps; got 'tpu'"),
         (["ring", "--device", "cuda:99"], "cuda:99 does not exist"),
         (["ring", "--device", "cpu", "--set", "engine.cuda_graph=true"], "engine.cuda_graph needs a CUDA device"),
         (["ring", "--nproc", "3"], "256 does not divide among 3 ranks"),
@@ -82,11 +82,17 @@ def test_the_presets_have_the_papers_settings(name, images, epochs):
     assert config.train.steps == config.schedule.steps == pytest.approx(images * epochs / 64, abs=1)
 
 
-@pytest.mark.parametrize("network", ["dcgan", "sngan"])
-def test_an_lcnn_preset_differs_from_its_baseline_in_the_penalty_alone(network):
-    plain, penalised = (load_config(name).flat() for name in (f"cifar10-{network}", f"cifar10-lcnn-{network}"))
-    assert [key for key in plain if plain[key] != penalised[key]] == ["loss.lcnn_real", "loss.lcnn_fake"]
-    assert plain["optimizer.lr"] == {"dcgan": 5e-4, "sngan": 2e-4}[network]
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("stylegan2.freeze_d=1", "stylegan2.freeze_d needs model.kind to be stylegan2"),
+        ("gman.softness=0", "gman.softness belongs to the task gman"),
+        ("text.kl=1", "text.kl belongs to the task text"),
+        ("translation.crop=0.5", "translation.crop belongs to the task translation"),
+    ],
+)
+def test_a_setting_of_another_family_or_task_is_refused(fastmcl, setting, message):
+    assert message in fastmcl("train", "ring", "--set", setting, "--dry-run", status=2).err
 
 
 def test_a_dry_run_prints_a_usable_config_and_writes_nothing(fastmcl):

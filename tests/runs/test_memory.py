@@ -62,7 +62,8 @@ def test_a_failed_allocation_is_recognised_however_it_is_wrapped():
 
 @pytest.mark.parametrize(("free", "peak", "room"), [(8, 2, 7), (8, 6, 3), (3, 2, 2), (1, 5, 0)])
 def test_the_set_gets_what_the_peak_and_other_processes_leave(monkeypatch, free, peak, room):
-    monkeypatch.setattr(memory, "capacity", lambda device: 10 * GB)
+    for module in ("fastmcl.device", "fastmcl.training.memory"):
+        monkeypatch.setattr(f"{module}.gpu_capacity", lambda device: 10 * GB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GB, 10 * GB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 2 * GB)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: peak * GB)
@@ -73,8 +74,8 @@ def test_the_set_gets_what_the_peak_and_other_processes_leave(monkeypatch, free,
 def test_on_a_card_the_set_is_placed_last_and_the_run_is_the_same(fastmcl, tiny, monkeypatch, room, said):
     fastmcl("train", *tiny, "--out", "plain", "--steps", 3, *SCORED)
     events = []
-    monkeypatch.setattr(session, "_places_set_last", lambda config, device: True)
-    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: events.append("step"))
+    monkeypatch.setattr(session, "_places_dataset_last", lambda config, device: True)
+    monkeypatch.setattr(session, "reset_peak_memory", lambda device: events.append("step"))
     monkeypatch.setattr(Scorer, "rehearse", lambda scorer, trained: events.append("scoring"))
     monkeypatch.setattr(memory, "room_for_dataset", lambda device: events.append("set") or room)
     assert said in fastmcl("train", *tiny, "--out", "run", "--steps", 3, *SCORED).out

@@ -136,7 +136,6 @@ def test_one_output_becomes_distinct_heads_round_it():
         ({"stylegan2.discriminator_widths": [4, 4]}, "the dense layer's width, and then two"),
         ({"stylegan2.mapping_widths": [4, 4]}, "lists 2 layers, but model.depth is 1"),
         ({"stylegan2.freeze_d": 1}, "needs --init-from"),
-        (FREEZE_D | {"model.kind": "dcgan", "penalty.path_length": 0.0}, "freeze_d needs model.kind"),
     ],
 )
 def test_refusals(new, message):
