@@ -82,6 +82,8 @@ class LossSettings(Section):
     """Weight of the generated samples' squared logits."""
     reduction: Reduction = LossConfig.reduction
     """Average the terms over the samples, or add them up."""
+    own: Adjustable[Probability] = LossConfig.own
+    """Where a generated sample is drawn for one head: the share of its weight that goes to that head."""
 
     def to_config(self) -> LossConfig:
         return LossConfig(**{field.name: getattr(self, field.name) for field in dataclasses.fields(LossConfig)})

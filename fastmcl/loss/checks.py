@@ -64,16 +64,18 @@ def check_inputs(
     return first, heads
 
 
-def check_labels(labels: Tensor, real: Tensor | None, config: LossConfig) -> None:
-    """Raise a ValueError unless `labels` can name one expert for each real sample."""
-    if real is None:
-        raise ValueError("labels belong to the real samples, but real is None")
+def check_labels(name: str, labels: Tensor | None, side: str, features: Tensor | None, config: LossConfig) -> None:
+    """Raise a ValueError unless `labels` is None or can name one expert for each sample of `features`."""
+    if labels is None:
+        return
+    if features is None:
+        raise ValueError(f"{name} belong to the {side} samples, but {side} is None")
     if config.experts != 1:
-        raise ValueError(f"labels need experts=1; got experts={config.experts}")
-    if not isinstance(labels, Tensor) or labels.dtype != torch.int64 or labels.shape != real.shape[:1]:
-        raise ValueError(f"labels must be an int64 tensor with one value per real sample, shape [{real.shape[0]}]")
-    if labels.device != real.device:
-        raise ValueError(f"labels is on {labels.device}, but real is on {real.device}")
+        raise ValueError(f"{name} need experts=1; got experts={config.experts}")
+    if not isinstance(labels, Tensor) or labels.dtype != torch.int64 or labels.shape != features.shape[:1]:
+        raise ValueError(f"{name} must be an int64 tensor with one value per {side} sample, shape [{len(features)}]")
+    if labels.device != features.device:
+        raise ValueError(f"{name} is on {labels.device}, but {side} is on {features.device}")
 
 
 def checked_scale(name: str, scale: float | Tensor, like: Tensor) -> float | Tensor:

@@ -38,6 +38,8 @@ class LossConfig:
     reduction: Reduction = "mean"
     beta_load: float = 0.5
     """Weight of the discriminator's load term, which keeps every head in use. 0 gives the paper's loss."""
+    own: float = 0.8
+    """With `fake_labels`: the share of a fake's weight that goes to its own expert. The rest goes to all heads."""
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
@@ -53,6 +55,9 @@ class LossConfig:
             object.__setattr__(self, name, float(value))
         if self.tau == 0:
             raise ValueError("tau must be above 0")
+        if not isinstance(self.own, Real) or not 0 <= self.own <= 1:
+            raise ValueError(f"own must be a number from 0 to 1; got {self.own!r}")
+        object.__setattr__(self, "own", float(self.own))
 
 
 def unknown_kind(kind: object) -> ValueError:

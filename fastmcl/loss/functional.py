@@ -39,6 +39,7 @@ def discriminator_loss(
     balance_scale: float | Tensor = 1.0,
     lcnn_scale: float | Tensor = 1.0,
     labels: Tensor | None = None,
+    fake_labels: Tensor | None = None,
     group: dist.ProcessGroup | None = None,
     backend: Backend = "auto",
 ) -> LossOutput:
@@ -50,16 +51,18 @@ def discriminator_loss(
         weight, bias: the heads, `[M, F]` and `[M]`. With `weight=None` the inputs are the logits.
         balance_scale, lcnn_scale: multiply `beta_d` and the two LCNN weights, for schedules.
         labels: int64 `[N]`, each real sample's expert. A value outside `[0, M)` gives a NaN loss.
+        fake_labels: the same for each fake, whose expert takes the share `config.own` of its weight.
         group: take the shares and the load term over the rows of all these ranks, whose gradients the caller averages.
         backend: "auto" is Triton on a card of sm_80 or later, given a C compiler, and PyTorch elsewhere.
     """
     features, _ = check_inputs({"real": real, "fake": fake}, weight, bias, config)
-    if labels is not None:
-        check_labels(labels, real, config)
+    check_labels("labels", labels, "real", real, config)
+    check_labels("fake_labels", fake_labels, "fake", fake, config)
     return _loss(
         real, fake, weight, bias, config,
         generator=False,
         labels=labels,
+        fake_labels=fake_labels,
         target=None,
         balance_scale=checked_scale("balance_scale", balance_scale, features),
         lcnn_scale=checked_scale("lcnn_scale", lcnn_scale, features),
@@ -76,19 +79,23 @@ def generator_loss(
     *,
     log_share: Tensor | None = None,
     balance_scale: float | Tensor = 1.0,
+    labels: Tensor | None = None,
     group: dist.ProcessGroup | None = None,
     backend: Backend = "auto",
 ) -> LossOutput:
     """The generator's loss. The arguments are those of `discriminator_loss`.
 
-    `log_share` is the constant log q that the last discriminator step returned; None means uniform.
+    `log_share` is the constant log q that the last discriminator step returned; None means uniform. `labels` gives
+    each fake's expert, in place of its highest logit.
     """
     _, heads = check_inputs({"fake": fake}, weight, bias, config)
     check_per_head("log_share", log_share, heads, fake)
+    check_labels("labels", labels, "fake", fake, config)
     return _loss(
         fake, None, weight, bias, config,
         generator=True,
-        labels=None,
+        labels=labels,
+        fake_labels=None,
         target=None if log_share is None else log_share.detach(),
         balance_scale=checked_scale("balance_scale", balance_scale, fake),
         lcnn_scale=1.0,
@@ -106,6 +113,7 @@ def _loss(
     *,
     generator: bool,
     labels: Tensor | None,
+    fake_labels: Tensor | None,
     target: Tensor | None,
     balance_scale: float | Tensor,
     lcnn_scale: float | Tensor,
@@ -119,11 +127,13 @@ def _loss(
     if triton:
         loss, terms, log_share, counts = fused_loss(
             ranked, plain, weight, bias, config,
-            generator=generator, labels=labels, target=target,
+            generator=generator, labels=labels, fake_labels=fake_labels, target=target,
             beta=local_beta, beta_load=local_beta_load, balance_scale=balance_scale, lcnn_scale=lcnn_scale,
         )  # fmt: skip
     else:
-        terms, log_share, counts = _reference_terms(ranked, plain, weight, bias, config, generator, labels, target)
+        terms, log_share, counts = _reference_terms(
+            ranked, plain, weight, bias, config, generator, labels, fake_labels, target
+        )
         loss = reference.total(terms, config, local_beta * balance_scale, local_beta_load, lcnn_scale).to(
             log_share.dtype
         )
@@ -156,11 +166,10 @@ def _reference_terms(
     config: LossConfig,
     generator: bool,
     labels: Tensor | None,
+    fake_labels: Tensor | None,
     target: Tensor | None,
 ) -> tuple[reference.Terms, Tensor, Tensor]:
     ranked_logits, plain_logits = (None if x is None else row_logits(x, weight, bias) for x in (ranked, plain))
     if ranked_logits is not None and generator:
-        return reference.generator_terms(ranked_logits, config, target)
-    if ranked_logits is not None and labels is not None:
-        labels = labels.repeat_interleave(ranked_logits.shape[0] // labels.shape[0])
-    return reference.discriminator_terms(ranked_logits, plain_logits, config, labels)
+        return reference.generator_terms(ranked_logits, config, target, labels)
+    return reference.discriminator_terms(ranked_logits, plain_logits, config, labels, fake_labels)

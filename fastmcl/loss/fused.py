@@ -32,6 +32,8 @@ def run_forward(
     mean: bool,
     tau: float,
     term_weights: list[float],
+    plain_labels: Tensor | None = None,
+    own: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return loss, terms, log share and counts, then three tensors that only the backward op reads.
 
@@ -50,7 +52,9 @@ def run_forward(
         outputs = launch_terms(
             ranked_rows,
             plain_rows,
-            Coefficients._make([*term_weights, 1 / tau, *(1 / divisor for divisor in divisors)]),
+            Coefficients._make(
+                [*term_weights, 1 / tau, *(1 / d for d in divisors), own * (heads if mean else 1), 1 - own]
+            ),
             heads=heads,
             device=features.device,
             kind=kind,
@@ -59,6 +63,7 @@ def run_forward(
             projected=None if weight is None else launch_project(ranked_rows, plain_rows, weight, features.dtype),
             bias=bias,
             labels=labels,
+            plain_labels=plain_labels,
             target=target,
             balance_scale=balance_scale,
             lcnn_scale=lcnn_scale,
@@ -149,7 +154,7 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     _, terms, _, counts, *saved = output
     # The scales and the target are already folded into `saved`, so the caller may overwrite them before backward.
     ctx.save_for_backward(*inputs[:4], *saved)
-    ctx.tau, ctx.arguments = inputs[-2], len(inputs)
+    ctx.tau, ctx.arguments = inputs[12], len(inputs)
     ctx.mark_non_differentiable(terms, counts, *saved)
     ctx.set_materialize_grads(False)  # Each zero gradient would cost a launch.
 
@@ -195,6 +200,7 @@ def fused_loss(
     *,
     generator: bool,
     labels: Tensor | None,
+    fake_labels: Tensor | None,
     target: Tensor | None,
     beta: float,
     beta_load: float,
@@ -214,7 +220,7 @@ def fused_loss(
     loss, values, log_share, counts, *_ = forward(
         ranked, plain, weight, bias, labels, target, balance_tensor, lcnn_tensor,
         config.kind, generator, config.experts, config.reduction == "mean", config.tau,
-        [config.alpha, beta * balance_float, config.gamma, *lcnn, beta_load],
+        [config.alpha, beta * balance_float, config.gamma, *lcnn, beta_load], fake_labels, config.own,
     )  # fmt: skip
     terms = dict(zip(DISCRIMINATOR_TERMS, values.unbind(), strict=True))
     return loss, {name: terms[name] for name in GENERATOR_TERMS} if generator else terms, log_share, counts

@@ -65,15 +65,21 @@ class MCLLoss(nn.Module):
         balance_scale: float | Tensor = 1.0,
         lcnn_scale: float | Tensor = 1.0,
         labels: Tensor | None = None,
+        fake_labels: Tensor | None = None,
     ) -> LossOutput:
         """See `fastmcl.discriminator_loss`. Remembers q when `real` is given."""
         self._before_loss()
-        return self(real, fake, loss="discriminator", balance_scale=balance_scale, lcnn_scale=lcnn_scale, labels=labels)
+        given = {} if fake_labels is None else {"fake_labels": fake_labels}
+        return self(
+            real, fake, loss="discriminator", balance_scale=balance_scale, lcnn_scale=lcnn_scale, labels=labels, **given
+        )
 
-    def generator_loss(self, fake: Tensor, *, balance_scale: float | Tensor = 1.0) -> LossOutput:
+    def generator_loss(
+        self, fake: Tensor, *, balance_scale: float | Tensor = 1.0, labels: Tensor | None = None
+    ) -> LossOutput:
         """See `fastmcl.generator_loss`. Uses the remembered q, which starts uniform."""
         self._before_loss()
-        return self(fake, loss="generator", balance_scale=balance_scale)
+        return self(fake, loss="generator", balance_scale=balance_scale, labels=labels)
 
     def score(self, features: Tensor) -> Tensor:
         """Each row's mean expert logit, `[N, *spatial]`. Twice differentiable: the D(x) of a gradient penalty.

@@ -57,8 +57,14 @@ def expert_mask(s: Tensor, experts: int) -> Tensor:
 
 
 def label_mask(s: Tensor, labels: Tensor) -> Tensor:
-    """The paper's v when each row's label names its expert."""
-    return (labels[:, None] == torch.arange(s.shape[1], device=s.device)).to(s.dtype)
+    """The paper's v when each sample's label names the expert of all its rows."""
+    mask = (labels[:, None] == torch.arange(s.shape[1], device=s.device)).to(s.dtype)
+    return mask.repeat_interleave(s.shape[0] // labels.shape[0], dim=0)
+
+
+def _nan_if_out_of_range(labels: Tensor, heads: int) -> Tensor:
+    """NaN or 0. Raising would have to wait for the device."""
+    return torch.where(((labels < 0) | (labels >= heads)).any(), math.nan, 0.0)
 
 
 def log_mean_softmax(s: Tensor, tau: float) -> Tensor:
@@ -90,7 +96,7 @@ def _reduce(values: Tensor, divisor: int, config: LossConfig) -> Tensor:
 
 
 def discriminator_terms(
-    real: Tensor | None, fake: Tensor | None, config: LossConfig, labels: Tensor | None
+    real: Tensor | None, fake: Tensor | None, config: LossConfig, labels: Tensor | None, fake_labels: Tensor | None
 ) -> tuple[Terms, Tensor, Tensor]:
     """The unweighted terms, log q and the counts. The terms of an absent half are zero."""
     present = real if real is not None else fake
@@ -98,7 +104,11 @@ def discriminator_terms(
     heads = present.shape[1]
     terms = dict.fromkeys(DISCRIMINATOR_TERMS, present.new_zeros(()))
     if fake is not None:
-        terms["fake"] = _reduce(fake_loss(fake, config.kind), fake.numel(), config)  # equation 4
+        rejections = fake_loss(fake, config.kind)
+        terms["fake"] = _reduce(rejections, fake.numel(), config)  # equation 4
+        if fake_labels is not None:
+            own = _reduce(label_mask(fake, fake_labels) * rejections, fake.shape[0], config)
+            terms["fake"] = torch.lerp(terms["fake"], own, config.own) + _nan_if_out_of_range(fake_labels, heads)
         terms["lcnn_fake"] = _reduce(fake.square(), fake.numel(), config)
     if real is None:
         return terms, present.new_full((heads,), -math.log(heads)), present.new_zeros(heads, dtype=torch.int64)
@@ -115,20 +125,24 @@ def discriminator_terms(
     if labels is None:
         terms["load"] = load(counts, log_q)
     else:
-        terms["expert"] = terms["expert"] + torch.where(((labels < 0) | (labels >= heads)).any(), math.nan, 0.0)
+        terms["expert"] = terms["expert"] + _nan_if_out_of_range(labels, heads)
     return terms, log_q, counts
 
 
-def generator_terms(fake: Tensor, config: LossConfig, log_q: Tensor | None) -> tuple[Terms, Tensor, Tensor]:
+def generator_terms(
+    fake: Tensor, config: LossConfig, log_q: Tensor | None, labels: Tensor | None
+) -> tuple[Terms, Tensor, Tensor]:
     """The unweighted terms, log o and the counts."""
     rows = fake.shape[0]
-    v = expert_mask(fake, config.experts)
+    v = expert_mask(fake, config.experts) if labels is None else label_mask(fake, labels)
     log_o = log_mean_softmax(fake, config.tau)
     terms = {
         "expert": _reduce(v * fooling_loss(fake, config.kind), rows * config.experts, config),  # equation 5
         "non_expert": _reduce((1 - v) * soft_loss(fake, config.kind), rows, config),  # equation 7
         "balance": balance(log_q, log_o),
     }
+    if labels is not None:
+        terms["expert"] = terms["expert"] + _nan_if_out_of_range(labels, fake.shape[1])
     return terms, log_o, v.sum(dim=0, dtype=torch.int64)
 
 

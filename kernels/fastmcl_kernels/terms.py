@@ -46,6 +46,8 @@ class Coefficients(NamedTuple):
     per_ranked_row: float
     per_ranked_logit: float
     per_plain_logit: float
+    own_head: float
+    every_head: float
 
 
 class Outputs(NamedTuple):
@@ -184,6 +186,7 @@ def terms_kernel(
     bias: tl.tensor,
     bias_stride: tl.tensor,
     labels: tl.tensor,
+    plain_labels: tl.tensor,
     experts: tl.tensor,
     logit_grads: tl.tensor,
     log_probs: tl.tensor,
@@ -299,6 +302,13 @@ def terms_kernel(
             inside = (rows < plain_layout.rows)[:, None] & is_head[None, :]
             s = _load_logits(plain, plain_layout, rows, heads, inside, head_bias, split_stride, SPLITS)
             fake, fake_grad = fake_loss(s, KIND)
+            if plain_labels is not None:
+                label = tl.load(plain_labels + rows // plain_layout.positions, mask=rows < plain_layout.rows, other=0)[
+                    :, None
+                ]
+                weight = coef.every_head + tl.where(label == heads[None, :], coef.own_head, 0.0)
+                fake, fake_grad = weight * fake, weight * fake_grad
+                fake_sum = tl.where((label < 0) | (label >= head_count), float("nan"), fake_sum)
             fake_sum += tl.where(inside, fake, 0.0)
             square_sum += tl.where(inside, s * s, 0.0)
             cells = (ranked_layout.rows + rows)[:, None] * head_count + heads[None, :]
@@ -394,6 +404,7 @@ def launch_terms(
     projected: Tensor | None,
     bias: Tensor | None,
     labels: Tensor | None,
+    plain_labels: Tensor | None,
     target: Tensor | None,
     balance_scale: Tensor | None,
     lcnn_scale: Tensor | None,
@@ -431,7 +442,8 @@ def launch_terms(
     )  # fmt: skip
     terms_kernel[(programs,)](
         *ranked, *plain, rows * heads, bias, 0 if bias is None else bias.stride(0),
-        None if labels is None else labels.contiguous(), experts,
+        None if labels is None else labels.contiguous(),
+        None if plain_labels is None else plain_labels.contiguous(), experts,
         out.logit_grads, out.log_probs if ranked_rows else None, partials, *finish_arguments,
         KIND=kind, GENERATOR=generator, HAS_LOAD=has_load, SPLITS=splits,
         RANKED_TILES=ranked_tiles, PLAIN_TILES=plain_tiles, BLOCK_N=block_n, BLOCK_M=block_m,
