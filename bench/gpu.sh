@@ -113,10 +113,14 @@ start_check() {
 # Most of a check's time is compiling, on one core, so the families run side by side.
 start_checks() {
   local preset
-  for preset in ${FAMILIES:-benchmark celeba ring mnist-mlp mnist-conditional mnist-gman photos translation text-to-image}; do
-    OMP_NUM_THREADS=2 start_check "$preset" "$preset"
+  local -x OMP_NUM_THREADS=2
+  for preset in ${FAMILIES:-benchmark celeba ring mnist-conditional photos translation text-to-image}; do
+    start_check "$preset" "$preset"
   done
-  [ -n "${FAMILIES:-}" ] || OMP_NUM_THREADS=2 start_check clipped-fp16 mnist --set engine.precision=fp16 --set generator.clip_norm=0.1 \
+  [ -z "${FAMILIES:-}" ] || return 0
+  start_check image-mlp paper-mnist --set model.kind=image-mlp --set model.heads=1 --set model.width=512 --set model.depth=2
+  start_check gman paper-mnist --set train.recipe=gman --set train.ema=0.999
+  start_check clipped-fp16 mnist --set engine.precision=fp16 --set generator.clip_norm=0.1 \
     --set generator.lr_warmup=10 --set discriminator.weight_decay=0.01
 }
 

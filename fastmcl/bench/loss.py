@@ -22,7 +22,7 @@ from fastmcl.bench.timing import (
     timed,
     unless_impossible,
 )
-from fastmcl.device import fast_precision, has_triton
+from fastmcl.device import fast_precision, has_triton, is_cuda, make_current
 from fastmcl.engine.config import DTYPES
 from fastmcl.engine.graphs import Capturer
 from fastmcl.errors import UserError
@@ -70,9 +70,8 @@ CPU_SWEEP = [Shape(64, 128, 8192, 10, "fp32"), Shape(256, 256, 64, 8, "fp32"), S
 
 
 def _plain(real: Tensor, fake: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return plain_discriminator_loss(plain_logits(real, weight, bias), plain_logits(fake, weight, bias), DEFAULT_CONFIG)[
-        0
-    ]
+    real, fake = (plain_logits(features, weight, bias) for features in (real, fake))
+    return plain_discriminator_loss(real, fake, DEFAULT_CONFIG)[0]
 
 
 def _ours(real: Tensor, fake: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -102,15 +101,15 @@ def graph_ms(call: Callable[[], object], seconds: float, device: torch.device) -
 
 
 def _time(variant: str, shape: Shape, device: torch.device, seconds: float) -> Measurement:
-    if shape.dtype == "bf16" and device.type == "cuda" and fast_precision(device) != "bf16":
-        raise CannotRun("this card has no bf16 arithmetic")
+    if shape.dtype == "bf16" and is_cuda(device) and fast_precision(device) != "bf16":
+        raise CannotRun("this GPU has no bf16 arithmetic")
     if variant == "compiled":
         require_triton(device)
     torch.compiler.reset()
     call = forward_and_backward(variant, shape, device)
     found: Measurement = {"start_seconds": timed(call, 1, device), "ms": ms_per_call(call, seconds, device)}
     found |= dict.fromkeys(("graph_ms", "launches", "extra_mib"))
-    if device.type == "cuda":
+    if is_cuda(device):
         torch.cuda.reset_peak_memory_stats()
         resting = torch.cuda.memory_allocated()
         timed(call, 1, device)
@@ -130,10 +129,9 @@ def _launches(variant: str, shape: Shape, device: torch.device) -> int | None:
 
 def measure_loss(variant: str, shapes: list[Shape], device: torch.device, seconds: float) -> list[Measurement | str]:
     """Each shape's measurement, or the reason for its absence."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    make_current(device)
     measurements = [unless_impossible(_time, variant, shape, device, seconds) for shape in shapes]
-    if device.type == "cuda":  # Only after all the timing, since the profiler's overhead can outlast it.
+    if is_cuda(device):  # Only after all the timing, since the profiler's overhead can outlast it.
         for shape, found in zip(shapes, measurements, strict=True):
             if not isinstance(found, str):
                 found["launches"] = _launches(variant, shape, device)
@@ -143,21 +141,20 @@ def measure_loss(variant: str, shapes: list[Shape], device: torch.device, second
 def _copy_rate(shape: Shape, device: torch.device, seconds: float) -> float:
     """Of a copy as large as the features, and timed as the op is, so that it sits in the same cache."""
     source, target = torch.randn(2, shape.real + shape.fake, shape.features, device=device).to(DTYPES[shape.dtype])
-    timer = graph_ms if device.type == "cuda" else ms_per_call
+    timer = graph_ms if is_cuda(device) else ms_per_call
     return 2000 * source.nbytes / timer(lambda: target.copy_(source), seconds, device)
 
 
 def copy_rates(shapes: list[Shape], device: torch.device, seconds: float) -> list[float | None]:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    make_current(device)
     rates = (unless_impossible(_copy_rate, shape, device, seconds) for shape in shapes)
     return [None if isinstance(rate, str) else rate for rate in rates]
 
 
 def _cell(rounds: list[Any], shape: Shape, copy_rate: float | None) -> dict[str, Any]:
-    if reasons := [found for found in rounds if isinstance(found, str)]:
-        return {"not_run": reasons[0]}
-    cell: dict[str, Any] = summarise(rounds) | {"start_seconds": rounds[0]["start_seconds"]}
+    if "not_run" in (cell := summarise(rounds)):
+        return cell
+    cell["start_seconds"] = rounds[0]["start_seconds"]
     cell["bytes_per_second"] = 1000 * shape.bytes_moved / (cell["graph_ms"] or cell["ms"])
     return cell | {"copy_share": copy_rate and cell["bytes_per_second"] / copy_rate}
 
@@ -165,7 +162,8 @@ def _cell(rounds: list[Any], shape: Shape, copy_rate: float | None) -> dict[str,
 def bench_loss(
     shapes: list[Shape], device: torch.device, rounds: int, seconds: float, note: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
-    """Yields the results so far after each variant."""
+    """Yields the results so far after each variant. Without shapes, it takes the device's sweep."""
+    shapes = shapes or (GPU_SWEEP if is_cuda(device) else CPU_SWEEP)
     setting = {"machine": describe_machine(device), "kernels": has_triton(device)}
     rates = in_fresh_process(copy_rates, shapes, device, seconds)
     measured: dict[str, list[list[Measurement | str]]] = {variant: [] for variant in VARIANTS}

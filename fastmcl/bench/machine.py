@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from fastmcl import __version__
-from fastmcl.data.account import counted
+from fastmcl.data.report import counted
+from fastmcl.device import hardware_name, is_cpu, is_cuda
 from fastmcl.engine.nvml import Nvml
 
 
@@ -30,13 +31,12 @@ def _processor() -> str:
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
-    on_gpu = device.type == "cuda"
     installed = {found.name: found.version for found in distributions()}
     return {
-        "gpu": torch.cuda.get_device_name(device) if on_gpu else None,
+        "gpu": None if is_cpu(device) else hardware_name(device),
         "driver": Nvml(device).driver(),
-        "cuda": torch.version.cuda if on_gpu else None,
-        "cudnn": torch.backends.cudnn.version() if on_gpu else None,
+        "cuda": torch.version.cuda if is_cuda(device) else None,
+        "cudnn": torch.backends.cudnn.version() if is_cuda(device) else None,
         "cpu": _processor(),
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmcl.device import fast_precision, has_triton
+from fastmcl.device import fast_precision, has_triton, is_cuda
 from fastmcl.engine.config import DTYPES
 from fastmcl.engine.graphs import Capturer
 from fastmcl.engine.optimizer import clip_and_schedule, orthogonalise_gradients, parameter_group
@@ -35,8 +35,8 @@ STYLES = {
 
 
 def baseline_precision(device: torch.device) -> str:
-    """On a card, the type that fastmcl uses there."""
-    return fast_precision(device) if device.type == "cuda" else "bf16"
+    """On a GPU, the type that fastmcl uses there."""
+    return fast_precision(device) if is_cuda(device) else "bf16"
 
 
 def _floats(network: nn.Module) -> list[Tensor]:
@@ -85,7 +85,7 @@ class PlainLoop:
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         mode = self._style.compile_mode
-        lacks_triton = self._device.type == "cuda" and not has_triton(self._device)
+        lacks_triton = is_cuda(self._device) and not has_triton(self._device)
         return function if not mode or lacks_triton else torch.compile(function, mode=mode, dynamic=False)
 
     def prepare(self) -> None:

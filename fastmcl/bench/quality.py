@@ -1,6 +1,5 @@
 """`fastmcl bench quality`: the time to a stated Fréchet distance, beside plain one-head loops."""
 
-import dataclasses
 import math
 import statistics
 import time
@@ -11,14 +10,13 @@ import numpy as np
 import torch
 
 from fastmcl.bench.machine import describe_machine
-from fastmcl.bench.plain_loop import STYLES, PlainLoop
-from fastmcl.bench.plain_loss import PlainHead
+from fastmcl.bench.plain_loop import PlainLoop
 from fastmcl.bench.step import column_config
 from fastmcl.bench.timing import timed
+from fastmcl.bench.workload import build_loop, changed, chosen
 from fastmcl.config import Config
 from fastmcl.config_files import DEFAULTS, PATH_KEYS, build_config
-from fastmcl.data.load import Samples
-from fastmcl.engine.config import EngineConfig
+from fastmcl.data.dataset import Dataset
 from fastmcl.engine.engine import Engine
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features
@@ -28,7 +26,7 @@ from fastmcl.metrics.moments import Moments, frechet_distance
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.samples import load_samples, shapes_of
 from fastmcl.tasks.task import task_for
-from fastmcl.training.assemble import build_engine, check_batches, small_set_recipe
+from fastmcl.training.assemble import check_batches
 from fastmcl.training.tuning import decide_tuning
 
 ROWS = ("fastmcl", "tuned", "textbook")
@@ -50,7 +48,7 @@ TEXTBOOK = {
 
 def row_config(config: Config, row: str, seed: int) -> Config:
     heads = config if row == "fastmcl" else column_config(config, "one-head")
-    return build_config(heads.flat() | (TEXTBOOK if row == "textbook" else {}) | {"train.seed": seed})
+    return changed(heads, (TEXTBOOK if row == "textbook" else {}) | {"train.seed": seed})
 
 
 def next_scored_step(step: int, distance: float, target: float) -> int:
@@ -66,29 +64,19 @@ def _moments(batches: Iterable[np.ndarray], features: Features) -> tuple[np.ndar
 
 
 class Race:
-    """One real set, and the distance from it that each loop must reach."""
+    """One dataset, and the distance from it that each loop must reach."""
 
-    def __init__(self, config: Config, samples: Samples, device: torch.device, target: float) -> None:
-        self._samples, self._device, self._target = samples, device, target
+    def __init__(self, config: Config, dataset: Dataset, device: torch.device, target: float) -> None:
+        self._dataset, self._device, self._target = dataset, device, target
         self._count, self._features = config.eval.count, features_for(config, device)
-        chosen = choose(samples.array, self._count, 0)
-        self._real = _moments(shuffled_batches(samples.array, chosen), self._features)
-
-    def _loop(self, config: Config, row: str, tuning: EngineConfig) -> Engine | PlainLoop:
-        if row == "fastmcl":
-            engine = build_engine(config, small_set_recipe(config, self._samples, tuning), tuning)
-            engine.prepare()
-            return engine
-        torch.manual_seed(config.train.seed)
-        plain = dataclasses.replace(tuning, channels_last=False, joint_batch=False)
-        recipe = small_set_recipe(config, self._samples, plain, head_type=PlainHead)
-        return PlainLoop(recipe, STYLES["eager fp32"], self._device, config.train.accumulate, channels_last=False)
+        picked = choose(dataset.array, self._count, 0)
+        self._real = _moments(shuffled_batches(dataset.array, picked), self._features)
 
     def _distance(self, config: Config, loop: Engine | PlainLoop) -> float:
         """The one that `fastmcl eval` would give."""
         averages = loop.state.averages if isinstance(loop, Engine) else loop.averages
         weights = averages.get("generator", loop.recipe.networks["generator"]).state_dict(prefix="average.generator.")
-        snapshot = Checkpoint(loop.steps_done, config, shapes_of(config, self._samples), "", {}, weights)
+        snapshot = Checkpoint(loop.steps_done, config, shapes_of(config, self._dataset), "", {}, weights)
         if snapshot.non_finite():
             return math.inf
         generated = TrainedRun(snapshot, self._device).generate(self._count, 0)
@@ -96,10 +84,13 @@ class Race:
 
     def run(self, config: Config, row: str, note: Callable[[str], None]) -> dict[str, Any]:
         """Train until the target or `train.steps`. The clocks stop while it is scored."""
-        tuning, curve = decide_tuning(config, self._device), []
-        with tuning.applied():
+        engine_config, curve = decide_tuning(config, self._device), []
+        with engine_config.applied():
             began, cpu_began = time.perf_counter(), time.process_time()
-            loop = self._loop(config, row, tuning)
+            torch.manual_seed(config.train.seed)  # The engine seeds itself, and the plain loop does not.
+            loop = build_loop(config, row if row == "fastmcl" else "eager fp32", engine_config, self._dataset)
+            if isinstance(loop, Engine):
+                loop.prepare()
             seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
             start_seconds, step = seconds, FIRST_SCORED_STEP
             while True:
@@ -127,19 +118,19 @@ def bench_quality(
     settings: dict[str, Any],
     device: torch.device,
     target: float,
-    rows: list[str],
+    rows: list[str] | None,
     seeds: int,
     note: Callable[[str], None],
 ) -> Iterator[dict[str, Any]]:
     """Yields the results so far after each run. The seeds count up from `train.seed`."""
-    config = build_config(settings)
+    config, rows = build_config(settings), chosen("--row", rows, ROWS)
     if task_for(config).condition is not None:
         raise UserError("bench quality needs an unconditional run")
     for row in rows:
         check_batches(row_config(config, row, 0), 1)
-    samples = load_samples(config)
-    config = build_config(settings, set_size=len(samples.array))
-    race = Race(config, samples, device, target)
+    dataset = load_samples(config)
+    config = build_config(settings, set_size=len(dataset.array))
+    race = Race(config, dataset, device, target)
     results = {
         "machine": describe_machine(device),
         "engine": decide_tuning(config, device).describe(),

@@ -7,13 +7,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from fastmcl.bench.timing import ms_per_call
-from fastmcl.device import fast_precision
+from fastmcl.device import fast_precision, is_cuda
 from fastmcl.engine.config import DTYPES
 
 
 def matmul_rate(device: torch.device, seconds: float) -> float:
     """FLOP/s of a large matmul, in the narrowest type that the device multiplies natively."""
-    side = 8192 if device.type == "cuda" else 1024
+    side = 8192 if is_cuda(device) else 1024
     a, b, product = torch.randn(3, side, side, dtype=DTYPES[fast_precision(device)], device=device)
     return 2000 * side**3 / ms_per_call(lambda: torch.mm(a, b, out=product), seconds, device)
 

@@ -4,15 +4,14 @@ import dataclasses
 import math
 import tempfile
 from collections.abc import Callable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fastmcl.bench.machine import describe_machine
-from fastmcl.bench.plain_loop import STYLES, PlainLoop, baseline_precision
-from fastmcl.bench.plain_loss import PlainHead
-from fastmcl.bench.random_data import random_samples
+from fastmcl.bench.plain_loop import STYLES, baseline_precision
 from fastmcl.bench.rates import FlopCount, matmul_rate
 from fastmcl.bench.timing import (
     CannotRun,
@@ -24,15 +23,15 @@ from fastmcl.bench.timing import (
     timed,
     unless_impossible,
 )
+from fastmcl.bench.workload import build_loop, changed, chosen, prepared_engine
 from fastmcl.config import Config
 from fastmcl.config.local_paths import without_local_paths
-from fastmcl.config_files import build_config
-from fastmcl.engine.config import EngineConfig
-from fastmcl.engine.engine import Engine
+from fastmcl.device import is_cuda, peak_memory, reset_peak_memory
 from fastmcl.engine.nvml import Nvml
 from fastmcl.engine.profiling import Profile, profile_engine
+from fastmcl.errors import UserError
 from fastmcl.tasks.task import task_for
-from fastmcl.training.assemble import build_engine, check_batches, small_set_recipe
+from fastmcl.training.assemble import check_batches
 from fastmcl.training.tuning import ABLATED, decide_tuning
 
 ROWS = (*STYLES, "fastmcl")
@@ -60,60 +59,58 @@ def column_config(config: Config, column: str) -> Config:
         "mcl": recipe,
         "gman": {**one_head, "train.recipe": "gman", "gman.split_batch": False},
     }
-    return build_config(config.flat() | changes[column])
+    return changed(config, changes[column])
 
 
-def columns_for(config: Config) -> tuple[str, ...]:
-    """GMAN is the paper's baseline for its plain networks only."""
+def variants_for(
+    config: Config, rows: list[str] | None, columns: list[str] | None, ablate: bool, headline: bool
+) -> list[Variant]:
+    """GMAN is the paper's baseline for its plain networks only, so other networks get it only when it is asked for."""
+    if headline:
+        if rows or columns or ablate:
+            raise UserError("--headline chooses its own rows and columns; leave out --row, --column and --ablate")
+        return HEADLINE
+    if ablate:
+        rows = chosen("--row", [*(rows or []), "fastmcl"], ROWS) + [WITHOUT + switch for switch in ABLATED]
+        return list(product(chosen("--column", columns or ["mcl"], COLUMNS), rows))
     task = task_for(config)
-    return COLUMNS if "train.recipe" in task.family.settings and task.condition is None else COLUMNS[:2]
-
-
-def build_loop(config: Config, row: str, tuning: EngineConfig) -> Engine | PlainLoop:
-    if row == "fastmcl":
-        return build_engine(config, small_set_recipe(config, random_samples(config), tuning), tuning)
-    plain = dataclasses.replace(
-        tuning, channels_last=STYLES[row].mixed and task_for(config).family.tuned, joint_batch=False
-    )
-    recipe = small_set_recipe(config, random_samples(config), plain, head_type=PlainHead)
-    return PlainLoop(recipe, STYLES[row], tuning.device, config.train.accumulate, plain.channels_last)
+    usual = COLUMNS if "train.recipe" in task.family.settings and task.condition is None else COLUMNS[:2]
+    return list(product(chosen("--column", columns or usual, COLUMNS), chosen("--row", rows, ROWS)))
 
 
 def measure_step(config: Config, row: str, device: torch.device, seconds: float) -> Measurement:
-    tuning, nvml, on_gpu = decide_tuning(config, device), Nvml(device), device.type == "cuda"
+    engine_config, nvml = decide_tuning(config, device), Nvml(device)
     if row.startswith(WITHOUT):
         switch, row = row.removeprefix(WITHOUT), "fastmcl"
-        if not getattr(tuning, switch):
+        if not getattr(engine_config, switch):
             raise CannotRun(f"engine.{switch} is off here already")
         changes: dict[str, Any] = {switch: False}
-        tuning = dataclasses.replace(tuning, **changes)
-    elif row != "fastmcl" and STYLES[row].compile_mode and not on_gpu:
+        engine_config = dataclasses.replace(engine_config, **changes)
+    elif row != "fastmcl" and STYLES[row].compile_mode and not is_cuda(device):
         raise CannotRun("it needs a CUDA device")
     elif row == "reduce-overhead":
         require_triton(device)
-    card_before = nvml.memory()["nvml_card_mib"]
-    with tuning.applied():
-        loop = build_loop(config, row, tuning)
+    gpu_before = nvml.memory()["nvml_card_mib"]
+    with engine_config.applied():
+        loop = build_loop(config, row, engine_config)
         start_seconds = timed(loop.prepare, 1, device)
-        if on_gpu and not (tuning.cuda_graph if row == "fastmcl" else STYLES[row].compile_mode):
+        if not (engine_config.cuda_graph if row == "fastmcl" else STYLES[row].compile_mode):
             # Forget cuDNN's trial workspaces. A graph allocates only while it is captured, so its peak must stay.
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
+            reset_peak_memory(device)
         steps = calls_to_fill(loop.step, seconds, device, loop.recipe.cycle)
         joules_before = nvml.joules()
         elapsed = timed(loop.step, steps, device)
         joules_after = nvml.joules()
     joules = None if joules_before is None or joules_after is None else joules_after - joules_before or None
     memory = nvml.memory()
-    card = memory["nvml_card_mib"]
+    gpu_after = memory["nvml_card_mib"]
     return {
         "ms": 1000 * elapsed / steps,
         "images_per_second": steps * config.train.batch / elapsed,
         "start_seconds": start_seconds,
-        "allocated_mib": torch.cuda.max_memory_allocated() / 2**20 if on_gpu else None,
-        "reserved_mib": torch.cuda.max_memory_reserved() / 2**20 if on_gpu else None,
+        **peak_memory(device),
         "nvml_process_mib": memory["nvml_process_mib"],
-        "nvml_card_growth_mib": None if card is None or card_before is None else card - card_before,
+        "nvml_card_growth_mib": None if gpu_after is None or gpu_before is None else gpu_after - gpu_before,
         "watts": joules and joules / elapsed,
         "joules_per_1000_images": joules and 1000 * joules / (steps * config.train.batch),
     }
@@ -127,10 +124,7 @@ def flops_per_step(config: Config, device: torch.device) -> float:
 
 
 def profile_step(config: Config, device: torch.device, trace: Path) -> Profile:
-    tuning = decide_tuning(config, device)
-    with tuning.applied():
-        engine = build_engine(config, small_set_recipe(config, random_samples(config), tuning), tuning)
-        engine.prepare()
+    with prepared_engine(config, device) as engine:
         return profile_engine(engine, PROFILED_STEPS, trace)
 
 
@@ -141,14 +135,9 @@ def steps_to_repay(fast: Measurement, slow: Measurement) -> int | None:
     return math.ceil(1000 * max(extra_seconds, 0) / saved_ms) if saved_ms > 0 else None
 
 
-def ablation_rows() -> list[str]:
-    return [WITHOUT + switch for switch in ABLATED]
-
-
 def _cell(rounds: list[Any], flops: float | str, flop_rate: float) -> dict[str, Any]:
-    if reasons := [found for found in rounds if isinstance(found, str)]:
-        return {"not_run": reasons[0]}
-    cell: dict[str, Any] = summarise(rounds)
+    if "not_run" in (cell := summarise(rounds)):
+        return cell
     del cell["start_seconds"]
     cell["first_start_seconds"] = rounds[0]["start_seconds"]
     cell["warm_start_seconds"] = summarise(rounds[1:])["start_seconds"] if rounds[1:] else None
@@ -181,14 +170,14 @@ def bench_step(
     rate = in_fresh_process(matmul_rate, device, seconds)
     flops = {column: in_fresh_process(unless_impossible, flops_per_step, configs[column], device) for column in columns}
     cells: dict[str, dict[str, Any]] = {column: {row: None for c, row in variants if c == column} for column in columns}
-    tuning = decide_tuning(config, device)
-    for text in tuning.notes:
+    engine_config = decide_tuning(config, device)
+    for text in engine_config.notes:
         note(text)
     results = {
         "machine": describe_machine(device),
         "matmul_flops_per_second": rate,
-        "engine": tuning.describe(),
-        "compiled": tuning.compile,
+        "engine": engine_config.describe(),
+        "compiled": engine_config.compile,
         "baseline_precision": baseline_precision(device),
         "settings": without_local_paths(config.flat()),
         "flops": {column: None if isinstance(count, str) else count for column, count in flops.items()},

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from fastmcl import plugins
-from fastmcl.device import is_triton_gpu, missing_toolchain, synchronize
+from fastmcl.device import is_cuda, is_triton_gpu, missing_toolchain, synchronize
 from fastmcl.errors import FastmclError
 
 T = TypeVar("T")
@@ -50,9 +50,9 @@ class CannotRun(Exception):
 
 
 def require_triton(device: torch.device) -> None:
-    if device.type == "cuda" and not is_triton_gpu(device):
-        raise CannotRun("torch.compile needs Triton, and so a card of sm_80 or later")
-    if device.type == "cuda" and missing_toolchain():  # Its own words may hold a path, which the JSON must not.
+    if is_cuda(device) and not is_triton_gpu(device):
+        raise CannotRun("torch.compile needs Triton, and so a GPU of sm_80 or later")
+    if is_cuda(device) and missing_toolchain():  # Its own words may hold a path, which the JSON must not.
         raise CannotRun("torch.compile needs Triton and a C compiler; `fastmcl check` says what is missing")
 
 
@@ -63,15 +63,17 @@ def unless_impossible(measure: Callable[..., T], *arguments: Any) -> T | str:
     except CannotRun as error:
         return str(error)
     except torch.OutOfMemoryError:
-        return "it does not fit in the card's memory"
+        return "it does not fit in the GPU's memory"
     except Exception as error:
         if type(error).__name__ != "OutOfResources":  # Triton's, which is not installed everywhere.
             raise
-        return f"the card is too small for a kernel: {error}"
+        return f"the GPU is too small for a kernel: {error}"
 
 
-def summarise(rounds: list[Measurement]) -> Measurement:
-    """Each quantity's median, and the range of "ms" as a share of its median."""
+def summarise(rounds: list[Any]) -> dict[str, Any]:
+    """Each quantity's median, and the range of "ms" as a share of its median; or why a round could not be run."""
+    if reasons := [found for found in rounds if isinstance(found, str)]:
+        return {"not_run": reasons[0]}
     known = {key: [value for found in rounds if (value := found[key]) is not None] for key in rounds[0]}
     medians: Measurement = {key: statistics.median(values) if values else None for key, values in known.items()}
     times = known["ms"]

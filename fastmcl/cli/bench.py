@@ -1,15 +1,13 @@
 """`fastmcl bench quality`, `step`, `loss` and `scaling`."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from fastmcl.cli.options import Assignments, Device, JsonFile, Plugins, write_json
-from fastmcl.errors import UserError
 
 if TYPE_CHECKING:
     import torch
@@ -33,11 +31,11 @@ def _settings(
     source: str | None, device: str, assignments: list[str] | None, **flags: int | Path | None
 ) -> tuple[dict[str, Any], "torch.device"]:
     from fastmcl.config_files import parse_assignments, read_settings
-    from fastmcl.device import choose_device
+    from fastmcl.device import choose_device, is_cpu
 
     chosen = choose_device(device)
     keys = {"size": "data.size", "width": "model.width", "heads": "model.heads", "data": "data.path"}
-    overrides: dict[str, Any] = dict(SMALL_ON_A_CPU) if source is None and chosen.type == "cpu" else {}
+    overrides: dict[str, Any] = dict(SMALL_ON_A_CPU) if source is None and is_cpu(chosen) else {}
     overrides |= parse_assignments(assignments or []) | {keys[k]: v for k, v in flags.items() if v is not None}
     return read_settings(source or "benchmark") | overrides | {"engine.device": device}, chosen
 
@@ -55,14 +53,7 @@ def _config(
     return config, chosen
 
 
-def _chosen(option: str, given: list[str] | None, known: Sequence[str], default: Iterable[str]) -> list[str]:
-    for name in given or []:
-        if name not in known:
-            raise UserError(f"{option} must be one of {', '.join(map(repr, known))}; got {name!r}")
-    return [name for name in known if name in (given or default)]
-
-
-def _final(so_far: Iterator[dict[str, Any]], json_file: Path | None) -> dict[str, Any]:
+def last_results(so_far: Iterator[dict[str, Any]], json_file: Path | None) -> dict[str, Any]:
     """The file is written as the results come, so that a benchmark cut short keeps them."""
     results = None
     for results in so_far:
@@ -75,7 +66,7 @@ def _final(so_far: Iterator[dict[str, Any]], json_file: Path | None) -> dict[str
 def quality(
     source: Annotated[str, Argument(metavar="PRESET|FILE.toml")],
     distance: Annotated[float, Option(min=1e-9, help="The Fréchet distance to reach, in eval.features.")],
-    data: Annotated[Path | None, Option(help="The real set; by default the preset's.")] = None,
+    data: Annotated[Path | None, Option(help="The dataset; by default the preset's.")] = None,
     width: Width = None,
     assignments: Assignments = None,
     row: Annotated[list[str] | None, Option(help="Only these of: fastmcl, tuned, textbook. Repeatable.")] = None,
@@ -89,16 +80,15 @@ def quality(
     The plain loops have one head. One has the preset's settings, and one the textbook DCGAN's.
     A run gives up at train.steps.
     """
-    from fastmcl.bench.quality import ROWS, bench_quality
+    from fastmcl.bench.quality import bench_quality
     from fastmcl.cli import bench_tables, terminal
     from fastmcl.config_files import build_config
     from fastmcl.runs.outputs import check_output
 
     settings, chosen = _settings(source, device, assignments, width=width, data=data)
     check_output(json_file, build_config(settings).data.path or None)
-    rows = _chosen("--row", row, ROWS, ROWS)
-    so_far = bench_quality(settings, chosen, distance, rows, seeds, terminal.say)
-    bench_tables.print_quality(_final(so_far, json_file))
+    so_far = bench_quality(settings, chosen, distance, row, seeds, terminal.say)
+    bench_tables.print_quality(last_results(so_far, json_file))
 
 
 @app.command()
@@ -125,24 +115,17 @@ def step(
 
     It is timed on random data, with one head, with M heads and as GMAN.
     """
-    from fastmcl.bench.step import COLUMNS, HEADLINE, ROWS, ablation_rows, bench_step, columns_for, profile_step
+    from fastmcl.bench.step import bench_step, profile_step, variants_for
     from fastmcl.bench.timing import in_fresh_process
     from fastmcl.cli import bench_tables, terminal
     from fastmcl.cli.tables import print_profile
     from fastmcl.runs.outputs import check_output
 
-    if headline and (row or column or ablate):
-        raise UserError("--headline chooses its own rows and columns; leave out --row, --column and --ablate")
     if profile:
         check_output(trace, json_file, source)
     config, chosen = _config(source, device, assignments, batch, size=size, width=width, heads=heads)
-    if ablate:
-        rows = _chosen("--row", [*(row or []), "fastmcl"], ROWS, ROWS) + ablation_rows()
-    else:
-        rows = _chosen("--row", row, ROWS, ROWS)
-    columns = _chosen("--column", column, COLUMNS, ["mcl"] if ablate else columns_for(config))
-    variants = HEADLINE if headline else list(product(columns, rows))
-    results = _final(bench_step(config, chosen, variants, rounds, seconds, terminal.say), json_file)
+    variants = variants_for(config, row, column, ablate, headline)
+    results = last_results(bench_step(config, chosen, variants, rounds, seconds, terminal.say), json_file)
     bench_tables.print_step(results)
     if profile:
         found = in_fresh_process(profile_step, config, chosen, trace.absolute())
@@ -164,13 +147,12 @@ def loss(
 
     Each time is of a forward and a backward pass.
     """
-    from fastmcl.bench.loss import CPU_SWEEP, GPU_SWEEP, Shape, bench_loss
+    from fastmcl.bench.loss import Shape, bench_loss
     from fastmcl.cli import bench_tables, terminal
     from fastmcl.device import choose_device
 
-    chosen = choose_device(device)
-    shapes = [*map(Shape.parse, shape)] if shape else GPU_SWEEP if chosen.type == "cuda" else CPU_SWEEP
-    bench_tables.print_loss(_final(bench_loss(shapes, chosen, rounds, seconds, terminal.say), json_file))
+    so_far = bench_loss([*map(Shape.parse, shape or [])], choose_device(device), rounds, seconds, terminal.say)
+    bench_tables.print_loss(last_results(so_far, json_file))
 
 
 @app.command()
@@ -192,12 +174,9 @@ def scaling(
 
     It is measured at a fixed global batch, and at a fixed batch per rank.
     """
-    import torch
-
     from fastmcl.bench.scaling import bench_scaling
     from fastmcl.cli import bench_tables, terminal
 
     config, chosen = _config(source, device, assignments, batch, size=size, width=width, heads=heads)
-    most = torch.cuda.device_count() if chosen.type == "cuda" else 2
-    counts = sorted(set(ranks or (2**power for power in range(most.bit_length()))))
-    bench_tables.print_scaling(_final(bench_scaling(config, chosen, counts, rounds, seconds, terminal.say), json_file))
+    so_far = bench_scaling(config, chosen, ranks, rounds, seconds, terminal.say)
+    bench_tables.print_scaling(last_results(so_far, json_file))

@@ -1,5 +1,6 @@
 """The benchmarks' results as tables."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fastmcl.bench.machine import machine_line
@@ -39,7 +40,7 @@ STEP_TABLES = {
         Quantity("vs one\nhead", "memory_overhead", "+.1%"),
         Quantity("reserved", "reserved_mib", ",.0f"),
         Quantity("NVML,\nprocess", "nvml_process_mib", ",.0f"),
-        Quantity("NVML,\ncard", "nvml_card_growth_mib", ",.0f"),
+        Quantity("NVML,\nGPU", "nvml_card_growth_mib", ",.0f"),
     ],
 }
 LOSS_TABLES = {
@@ -58,10 +59,25 @@ LOSS_TABLES = {
         Quantity("first, s", "start_seconds", ".1f"),
     ],
 }
+SCALING_TABLE = [
+    Quantity("ranks", "ranks", "d"),
+    Quantity("global\nbatch", "batch", "d"),
+    Quantity("ms/step", "ms", ".3f"),
+    Quantity("spread", "spread", ".1%"),
+    Quantity("images/s", "images_per_second", ",.0f"),
+    Quantity("efficiency", "efficiency", ".0%"),
+    Quantity("gradient\nbytes/step", "gradient_bytes", ",.0f"),
+]
 
 
-def _shown(cell: dict[str, Any], key: str, spec: str, scale: float = 1) -> str:
-    return UNMEASURED if cell.get(key) is None else format(cell[key] * scale, spec)
+def _table(cells: Collection[dict[str, Any]], quantities: list[Quantity]) -> tuple[list[str], list[list[str]]]:
+    """The titles of what any cell has measured, and each cell's figures."""
+    measured = [q for q in quantities if any(cell.get(q.key) is not None for cell in cells)]
+    figures = [
+        [UNMEASURED if cell.get(q.key) is None else format(cell[q.key] * q.scale, q.spec) for q in measured]
+        for cell in cells
+    ]
+    return [quantity.title for quantity in measured], figures
 
 
 def _against_ours(cell: dict[str, Any], ours: dict[str, Any]) -> dict[str, float]:
@@ -75,10 +91,9 @@ def _print_variants(heading: str, cells: Cells, tables: dict[str, list[Quantity]
     ran = {name: cell | _against_ours(cell, ours) for name, cell in cells.items() if "not_run" not in cell}
     say(heading, "bold")
     for title, quantities in tables.items():
-        if measured := [q for q in quantities if any(cell.get(q.key) is not None for cell in ran.values())]:
-            shown = {name: [_shown(cell, *quantity[1:]) for quantity in measured] for name, cell in ran.items()}
-            rows = ([name, *figures] for name, figures in shown.items() if set(figures) != {UNMEASURED})
-            print_table(title, ["", *(quantity.title for quantity in measured)], rows)
+        titles, figures = _table(ran.values(), quantities)
+        if rows := [[name, *own] for name, own in zip(ran, figures, strict=True) if set(own) - {UNMEASURED}]:
+            print_table(title, ["", *titles], rows)
     for name, cell in cells.items():
         if "not_run" in cell:
             say(f"{name}: {UNMEASURED}, since {cell['not_run']}")
@@ -151,17 +166,6 @@ def print_loss(results: dict[str, Any]) -> None:
 
 
 def print_scaling(results: dict[str, Any]) -> None:
-    quantities = {
-        "ranks": ("ranks", "d"),
-        "global\nbatch": ("batch", "d"),
-        "ms/step": ("ms", ".3f"),
-        "spread": ("spread", ".1%"),
-        "images/s": ("images_per_second", ",.0f"),
-        "efficiency": ("efficiency", ".0%"),
-        "gradient\nbytes/step": ("gradient_bytes", ",.0f"),
-    }
     for mode, rows in results["modes"].items():
-        measured = {title: how for title, how in quantities.items() if any(r.get(how[0]) is not None for r in rows)}
-        lines = ([_shown(row, *how) for how in measured.values()] for row in rows)
-        print_table(f"{mode.capitalize()} (higher efficiency is better)", list(measured), lines, text_columns=0)
+        print_table(f"{mode.capitalize()} (higher efficiency is better)", *_table(rows, SCALING_TABLE), text_columns=0)
     _footer(results)

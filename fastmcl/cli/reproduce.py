@@ -94,7 +94,7 @@ def reproduce(
     seeds: Annotated[int | None, Option(min=1, max=1000, help="How many; by default the experiment's.")] = None,
     seed: Annotated[int, Option(min=0, help="The first seed.")] = 0,
     assignments: Assignments = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
     out: Annotated[Path, Option(file_okay=False, help="Folder for the runs and the results.")] = Path("runs/reproduce"),
     json_file: JsonFile = None,
     plugin: Plugins = None,

@@ -5,8 +5,9 @@ import torch
 
 from fastmcl.bench import plain_loop
 from fastmcl.bench.loss import Shape, forward_and_backward
-from fastmcl.bench.step import build_loop, column_config, flops_per_step, steps_to_repay
+from fastmcl.bench.step import column_config, flops_per_step, steps_to_repay
 from fastmcl.bench.timing import summarise
+from fastmcl.bench.workload import build_loop
 from fastmcl.config_files import load_config
 from fastmcl.training.tuning import decide_tuning
 from helpers.commands import TINY
@@ -42,9 +43,9 @@ def weights_after(loop, steps):
         ("mcl", {"train.assign_by_label": True, "model.spectral_norm": True}),
     ],
 )
-def test_the_plain_loop_reaches_the_engines_weights(column, overrides):
+def test_the_plain_loop_reaches_the_engines_weights(column, overrides, monkeypatch):
     plain, engine = (small_loop(row, overrides, column) for row in ("eager fp32", "fastmcl"))
-    engine._generator = torch.Generator()  # Leaves the noise to this test's seeds.
+    monkeypatch.setattr("fastmcl.engine.engine.seed_device", lambda *_: None)  # Leaves the noise to this test's seeds.
     start = weights_after(plain, 0)
     moved, expected = weights_after(plain, 4) - start, weights_after(engine, 4) - start
     assert (moved - expected).norm() < 1e-3 * expected.norm()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cuda_stub.families import GMAN, IMAGE_MLP, SNGAN
 from cuda_stub.stub_card import environment, needs_cuda_build
 
 from helpers.commands import FASTMCL, TORCHRUN, finish, settings, start
@@ -54,13 +55,13 @@ def test_table_13_with_real_cubins(data_for):
 @pytest.mark.parametrize(
     ("preset", "overrides", "most"),
     [
-        ("mnist-mlp", {}, [79]),
+        ("paper-mnist", IMAGE_MLP, [79]),
         ("cifar10", {"optimizer.orthogonalise": "all"}, [234]),
         ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16", "train.batch": 64}, [272, 142]),
-        ("cifar10-sngan", {"data.placement": "stream"}, [194]),
+        ("paper-cifar10", SNGAN | {"data.placement": "stream"}, [194]),
         ("fashion-mnist", {}, [197]),
         ("stacked-mnist", {"data.stack_channels": False}, [193, 124]),
-        ("mnist-gman", {"model.heads": 2}, [216]),
+        ("paper-mnist", GMAN, [216]),
         ("translation", {"data.size": 32, "model.depth": 1}, [1817]),
         ("text-to-image", {"data.size": 32, "model.depth": 1}, [497]),
     ],
@@ -96,7 +97,7 @@ def test_two_ranks_capture_the_lazy_penalties(data_for):
     assert collectives[0] == collectives[1] and both > path_length > neither > 0
 
 
-def test_a_card_before_ampere_gets_no_triton(data_for):
+def test_a_gpu_before_ampere_gets_no_triton(data_for):
     (found,) = capture("benchmark", data_for("benchmark"), LOAD_TERM, arch=75)
     (graph,) = found["graphs"]
     assert not of_kind(graph, "triton") and any("fp16" in node for node in graph)

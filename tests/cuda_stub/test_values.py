@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cuda_stub.families import GMAN, IMAGE_MLP, SNGAN
 from cuda_stub.stub_card import environment, needs_cuda_build
 
 from fastmcl.runs.folder import open_checkpoint
@@ -20,7 +21,7 @@ MOVING = {"schedule.steps": 4, "schedule.lcnn_final": 0.2, "train.ema": 0.9, "lo
 """Every term, and schedules that differ at every step."""
 INTERRUPTED = {"train.sample_every": 1, "train.checkpoint_every": 1, "train.log_every": 1}
 INTERRUPTED |= {"eval.every": 1, "eval.count": 20, "eval.features": "pixels"}
-TOLERANCE = 0.005
+TOLERANCE = 1e-3
 pytestmark = needs_cuda_build
 
 
@@ -68,10 +69,8 @@ def errors(run, plain_run):
     return relative
 
 
-def mismatches(run, plain_run, tolerance=TOLERANCE):
-    found = errors(run, plain_run)
-    print("largest errors:", sorted(found.items(), key=lambda item: -item[1])[:3])
-    return {key: error for key, error in found.items() if error > tolerance}
+def mismatches(run, plain_run):
+    return {key: error for key, error in errors(run, plain_run).items() if error > TOLERANCE}
 
 
 PAIRS = {"train.batch": 2, "train.latent_batch": 2}
@@ -81,11 +80,11 @@ FAMILIES = {
     "stackgan": ("text-to-image", {}),
     "dcgan with classes and R1": ("mnist-conditional", EVERYTHING),
     "dcgan with spectral norm, streamed in two passes": (
-        "cifar10-sngan",
-        {"data.placement": "stream", "train.accumulate": 2},
+        "paper-cifar10",
+        SNGAN | {"data.placement": "stream", "train.accumulate": 2},
     ),
-    "gman": ("mnist-gman", {"model.heads": 2, "gman.dropout_min": 0.0, "gman.dropout_max": 0.0}),
-    "image-mlp": ("mnist-mlp", {"model.width": 16}),
+    "gman": ("paper-mnist", GMAN | {"gman.dropout_min": 0.0, "gman.dropout_max": 0.0}),
+    "image-mlp": ("paper-mnist", IMAGE_MLP | {"data.size": 16, "model.width": 16}),
     "mlp": ("ring", {"model.width": 16}),
 }
 
@@ -99,7 +98,7 @@ def test_every_family_ends_where_the_plain_step_does(family, data_for, fastmcl, 
     assert mismatches("tuned", "plain") == {}
 
 
-def test_celeba_with_a_sheet_a_score_and_a_checkpoint_between_replays_and_with_a_resume(data_for, fastmcl):
+def test_celeba_with_a_sample_grid_a_score_and_a_checkpoint_between_replays_and_with_a_resume(data_for, fastmcl):
     data, chosen = data_for("celeba"), TINY | FP32 | MOVING | {"model.width": 8, "optimizer.orthogonalise": "all"}
     fastmcl(*train("celeba", data, chosen | ON_CPU, "plain", 4))
     result = compute_on_the_tuned_path(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastmcl import load_generator
-from fastmcl.bench.step import build_loop
+from fastmcl.bench.workload import build_loop
 from fastmcl.config.load import presets
 from fastmcl.config.resolve import load_config
 from fastmcl.inference.trained import TrainedRun
@@ -40,12 +40,12 @@ def test_bf16_and_the_plain_layout_follow_the_default(preset):
 
 
 @pytest.mark.parametrize("preset", OTHER_MODELS)
-def test_the_benchmarks_plain_loop_does_the_same_arithmetic(preset):
+def test_the_benchmarks_plain_loop_does_the_same_arithmetic(preset, monkeypatch):
     config = tiny_config(EVERYTHING | {"engine.channels_last": False, "generator.clip_norm": 0.5}, preset)
     plain, engine = (
         build_loop(config, row, engine_config_for(config, torch.device("cpu"))) for row in ("eager fp32", "fastmcl")
     )
-    engine._generator = torch.Generator()  # Leaves the noise to this test's seeds.
+    monkeypatch.setattr("fastmcl.engine.engine.seed_device", lambda *_: None)  # Leaves the noise to this test's seeds.
 
     def weights(loop):
         return [torch.cat([p.detach().flatten() for p in loop.recipe.networks[name].parameters()]) for name in trained]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fastmcl.device import float64_device
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -25,7 +27,7 @@ class Finding:
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
     """The norm of the difference over the norm of what was expected. Anything not finite counts as infinite."""
-    expected = expected.detach().double()
+    expected = expected.detach().to(float64_device(expected.device)).double()
     error = ((found.detach().to(expected.device).double() - expected).norm() / expected.norm().clamp(min=1e-30)).item()
     return error if math.isfinite(error) else math.inf
 

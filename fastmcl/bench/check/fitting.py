@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
+from fastmcl.bench.workload import BATCHES, changed
 from fastmcl.config import Config
-from fastmcl.config_files import build_config
 from fastmcl.device import is_out_of_memory
 from fastmcl.errors import UserError
 from fastmcl.training.assemble import check_batches
@@ -30,9 +30,9 @@ class Fit:
 def _halved(config: Config) -> Config | None:
     """A pass keeps an even batch, for the losses that pair its samples. None if it can be no smaller."""
     settings, passes = config.flat(), config.train.accumulate
-    batches = {key: settings[key] for key in ("train.batch", "train.latent_batch")}
+    batches = {key: settings[key] for key in BATCHES}
     halves = {key: min(batch, passes * max(2, batch // passes // 4 * 2)) for key, batch in batches.items()}
-    smaller = build_config(settings | halves)
+    smaller = changed(config, halves)
     try:
         check_batches(smaller, 1)
     except UserError:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastmcl.bench.check.finding import Finding, relative_error, worst
 from fastmcl.config import Config
+from fastmcl.device import is_cuda
 from fastmcl.engine.config import DTYPES, EngineConfig
 from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
 from fastmcl.layers.batch_norm import reference_batch_norm, triton_batch_norm
@@ -63,7 +64,7 @@ def loss_pair(
 
 def _loss(config: Config, device: torch.device, dtype: torch.dtype) -> Iterator[Pair]:
     # The second shape spreads the terms over many programs.
-    for rows, width in [(64, 8192), (8192, 128)] if device.type == "cuda" else [(16, 96)]:
+    for rows, width in [(64, 8192), (8192, 128)] if is_cuda(device) else [(16, 96)]:
         yield loss_pair((rows, 2 * rows, width, config.model.heads), config.loss.to_config(), device, dtype, HOST)
 
 
@@ -99,7 +100,7 @@ def norm_pair(
 
 
 def _batch_norm(config: Config, device: torch.device, dtype: torch.dtype) -> Iterator[Pair]:
-    shapes = [((128, 64, 16, 16), 128), ((192, 256, 8, 8), 64)] if device.type == "cuda" else [((6, 8, 4, 4), 2)]
+    shapes = [((128, 64, 16, 16), 128), ((192, 256, 8, 8), 64)] if is_cuda(device) else [((6, 8, 4, 4), 2)]
     return (norm_pair(*shape, device, dtype, HOST) for shape in shapes)
 
 
@@ -115,12 +116,12 @@ def filter_pair(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
 
 
 def _filters(config: Config, device: torch.device, dtype: torch.dtype) -> Iterator[Pair]:
-    shapes = [(2, 64, 66, 66), (2, 3, 130, 130)] if device.type == "cuda" else [(1, 3, 6, 6)]
+    shapes = [(2, 64, 66, 66), (2, 3, 130, 130)] if is_cuda(device) else [(1, 3, 6, 6)]
     return (filter_pair(shape, device, dtype, HOST) for shape in shapes)
 
 
 def adam_pair(betas: tuple[float, float], device: torch.device, dtype: torch.dtype) -> Pair:
-    layer = nn.Linear(3000 if device.type == "cuda" else 30, 101, device=device)
+    layer = nn.Linear(3000 if is_cuda(device) else 30, 101, device=device)
     average, exact, exact_average = copy.deepcopy(layer), copy.deepcopy(layer).double(), layer.weight.detach().double()
     flat = FlatWeights({"layer": layer}, {"layer": average}, None if dtype == torch.float32 else dtype)
     settings: dict[str, Any] = {"lr": 0.01, "betas": betas}
@@ -152,18 +153,18 @@ def compared(name: str, pairs: Iterable[Pair], remedy: str = "") -> Finding:
     return worst(name, errors, remedy)
 
 
-def check_kernels(config: Config, tuning: EngineConfig) -> Iterator[Finding]:
+def check_kernels(config: Config, engine_config: EngineConfig) -> Iterator[Finding]:
     for name, in_use, pairs, remedy in (
-        ("loss kernels", tuning.triton, _loss, "loss.backend=torch"),
-        ("BatchNorm kernels", tuning.triton_norm, _batch_norm, "engine.triton_norm=false"),
-        ("filter kernel", tuning.triton_filter, _filters, "engine.triton_filter=false"),
-        ("Adam kernel", tuning.triton_adam, _adam, "engine.triton_adam=false"),
+        ("loss kernels", engine_config.triton, _loss, "loss.backend=torch"),
+        ("BatchNorm kernels", engine_config.triton_norm, _batch_norm, "engine.triton_norm=false"),
+        ("filter kernel", engine_config.triton_filter, _filters, "engine.triton_filter=false"),
+        ("Adam kernel", engine_config.triton_adam, _adam, "engine.triton_adam=false"),
     ):
         if not in_use:
             yield Finding(name, remark="not in use")
             continue
         torch.manual_seed(0)
-        yield compared(name, pairs(config, tuning.device, DTYPES[tuning.precision]), remedy)
+        yield compared(name, pairs(config, engine_config.device, DTYPES[engine_config.precision]), remedy)
 
 
 def _allowed(value: Tensor) -> float:

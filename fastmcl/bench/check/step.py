@@ -12,8 +12,10 @@ from fastmcl.bench.check.finding import Finding, relative_error, worst
 from fastmcl.bench.check.fitting import Fit, at_the_largest_fit
 from fastmcl.bench.check.tapped import Gradients, State, TappedEngine, loss_scale, release_memory, tapped_engine
 from fastmcl.bench.check.updates import UPDATES, check_updates
+from fastmcl.bench.workload import BATCHES, changed
 from fastmcl.config import Config
-from fastmcl.config_files import build_config, toml_value
+from fastmcl.config_files import toml_value
+from fastmcl.device import is_cuda
 from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.orthogonal import orthogonalised
 from fastmcl.tasks.task import task_for
@@ -26,7 +28,7 @@ PLAIN: dict[str, Any] = {
     "engine.compile": False,
 }
 """Every fast path off, in the order in which they are tried as remedies."""
-BATCHES = 3
+COMPARED_BATCHES = 3
 TIMES_EAGER_ERROR = 3
 LEAST_ALLOWED = 0.01
 """Even in fp32, an activation within rounding of a ReLU's kink moves a gradient by a part in a thousand."""
@@ -45,7 +47,7 @@ def _gradients(engine: TappedEngine, start: State) -> Gradients:
     Small tensors are pooled, since one number's error is luck.
     """
     parts: dict[str, dict[str, list[Tensor]]] = {phase.name: {} for phase in engine.recipe.phases}
-    for batch in range(BATCHES):
+    for batch in range(COMPARED_BATCHES):
         engine.hold_weights(start, batch * engine.recipe.cycle)
         engine.finish_step()
         for phase in engine.recipe.phases:
@@ -110,14 +112,16 @@ def _replay(engine: TappedEngine) -> Finding:
 
     replayed = end_state()
     engine.close()
-    release_memory()  # The graphs' memory and a fresh step's would be twice what training needs.
+    release_memory(engine.config.device)  # The graphs' memory and a fresh step's would be twice what training needs.
     fresh = end_state()
     moved = (key for key, value in fresh.items() if not value.double().abs().max() < 1e-9)
     return worst(name, ((key, relative_error(replayed[key], fresh[key]), REPLAY_ERROR) for key in moved))
 
 
-def _fast_paths_in_use(tuning: EngineConfig) -> list[str]:
-    return [key for key in PLAIN if getattr(tuning, "triton" if key == "loss.backend" else key.partition(".")[2])]
+def _fast_paths_in_use(engine_config: EngineConfig) -> list[str]:
+    return [
+        key for key in PLAIN if getattr(engine_config, "triton" if key == "loss.backend" else key.partition(".")[2])
+    ]
 
 
 def _switched_off(keys: list[str]) -> str:
@@ -125,17 +129,17 @@ def _switched_off(keys: list[str]) -> str:
 
 
 def _findings(fit: Fit, device: torch.device, note: Callable[[str], None]) -> list[Finding]:
-    settings, tuning = fit.config.flat(), decide_tuning(fit.config, device)
+    engine_config = decide_tuning(fit.config, device)
 
     def reference(changes: dict[str, Any]) -> Gradients:
         with (
             torch.autograd.graph.save_on_cpu() if fit.offloaded else nullcontext(),
-            tapped_engine(build_config(settings | PLAIN | changes), device, fit.offloaded) as engine,
+            tapped_engine(changed(fit.config, PLAIN | changes), device, fit.offloaded) as engine,
         ):
             return _gradients(engine, engine.state.snapshot())
 
     def examine(changes: dict[str, Any]) -> dict[str, Finding]:
-        with tapped_engine(build_config(settings | changes), device, fit.offloaded) as engine:
+        with tapped_engine(changed(fit.config, changes), device, fit.offloaded) as engine:
             start = engine.state.snapshot()
             tuned = _gradients(engine, start)
             found = [*(_compare(phase, tuned, eager, exact) for phase in exact), _orthogonalising(engine)]
@@ -146,9 +150,9 @@ def _findings(fit: Fit, device: torch.device, note: Callable[[str], None]) -> li
     note("taking the plain step's gradients")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = reference({"engine.precision": "fp32"})
-    eager = exact if device.type == "cpu" and tuning.precision == "fp32" else reference({})
-    note("compiling and checking the tuned step" if tuning.compile else "checking the tuned step")
-    findings, in_use = examine({}), _fast_paths_in_use(tuning)
+    eager = exact if not is_cuda(device) and engine_config.precision == "fp32" else reference({})
+    note("compiling and checking the tuned step" if engine_config.compile else "checking the tuned step")
+    findings, in_use = examine({}), _fast_paths_in_use(engine_config)
     for key in in_use:
         if unexplained := [name for name, finding in findings.items() if finding.failed and not finding.remedy]:
             note(f"a mismatch; trying {_switched_off([key])}")
@@ -160,12 +164,11 @@ def _findings(fit: Fit, device: torch.device, note: Callable[[str], None]) -> li
 
 
 def check_step(config: Config, device: torch.device, ranks: int, note: Callable[[str], None]) -> Iterator[Finding]:
-    settings = config.flat()
-    settings |= {key: settings[key] // ranks for key in ("train.batch", "train.latent_batch")}
+    settings = {key: config.flat()[key] // ranks for key in BATCHES}
     settings["optimizer.beta2"] = max(config.optimizer.beta2, LEAST_BETA2)
     if task_for(config).heads and not config.train.assign_by_label:
         settings["loss.experts"] = config.model.heads  # Rounding could choose another expert, and so another gradient.
-    whole = build_config(settings)
+    whole = changed(config, settings)
     fit, findings = at_the_largest_fit(whole, lambda fit: _findings(fit, device, note), note)
     yield from findings
     if fit.config != whole:

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fastmcl.bench.random_data import random_samples
+from fastmcl.bench.workload import random_dataset
 from fastmcl.config import Config
-from fastmcl.device import synchronize
+from fastmcl.device import is_cuda, reset_peak_memory, synchronize
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.orthogonal import is_orthogonalised
 from fastmcl.engine.recipe import Phase
@@ -55,7 +55,7 @@ class TappedEngine(Engine):
 
     def finish_step(self) -> None:
         self.step()
-        synchronize(self.tuning.device)
+        synchronize(self.config.device)
 
     def hold_weights(self, state: Mapping[str, Tensor], steps_done: int) -> None:
         """Restore `state`, but with second moments so large that Adam moves nothing. The step's code is unchanged."""
@@ -81,27 +81,27 @@ def loss_scale(state: State, phase: Phase) -> float:
     return state[key][0].item() if key in state else 1.0
 
 
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def release_memory(device: torch.device) -> None:
+    if is_cuda(device):
+        gc.collect()
+        reset_peak_memory(device)
 
 
 @contextmanager
 def tapped_engine(config: Config, device: torch.device, taps_on_host: bool) -> Iterator[TappedEngine]:
     from torch._inductor import config as inductor
 
-    if device.type == "cuda":
-        release_memory()
-    tuning = decide_tuning(config, device)
+    release_memory(device)
+    engine_config = decide_tuning(config, device)
     # Compiled code then draws the random numbers that eager code does.
-    with tuning.applied(), inductor.patch(fallback_random=True):
-        recipe = small_set_recipe(config, random_samples(config), tuning)
-        engine = TappedEngine(recipe, tuning, seed=config.train.seed, accumulate=config.train.accumulate)
+    with engine_config.applied(), inductor.patch(fallback_random=True):
+        recipe = small_set_recipe(config, random_dataset(config), engine_config)
+        engine = TappedEngine(recipe, engine_config, seed=config.train.seed, accumulate=config.train.accumulate)
         engine.gradients, engine.orthogonalised = {}, {}
-        engine.taps_on_host = taps_on_host and device.type == "cuda"
+        engine.taps_on_host = taps_on_host and is_cuda(device)
         try:
             engine.prepare()
-            if tuning.precision == "fp16":
+            if engine_config.precision == "fp16":
                 engine.settle_loss_scales()
             yield engine
         finally:

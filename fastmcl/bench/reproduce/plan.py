@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastmcl.bench.reproduce.experiments import Experiment, Experiments, Setup, Variant
+from fastmcl.bench.workload import chosen
 from fastmcl.config import Config, flatten
 from fastmcl.config.local_paths import without_local_paths
 from fastmcl.config_files import (
@@ -28,7 +29,7 @@ from fastmcl.training.assemble import check_batches
 
 MAX_RUNS = 10_000
 PLACES = ("data.path", "data.target", "data.cache", "data.placement", "engine.device")
-"""A run is the same run wherever its data lies and whichever card trains it."""
+"""A run is the same run wherever its data lies and whichever GPU trains it."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,6 @@ class Row:
         return f"{self.data_name}-{hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:12]}"
 
 
-def _chosen(option: str, given: Sequence[str], known: Collection[str]) -> list[str]:
-    if unknown := [name for name in given if name not in known]:
-        raise UserError(f"{option} must be one of {', '.join(map(repr, known))}; got {unknown[0]!r}")
-    return [name for name in known if name in given or not given]
-
-
 def _paths(option: str, given: Sequence[str], wanted: Collection[str], known: Collection[str]) -> dict[str, str]:
     paths = {}
     for entry in given:
@@ -96,13 +91,13 @@ def _paths(option: str, given: Sequence[str], wanted: Collection[str], known: Co
 def _swept(label: str, variant: Variant) -> Iterator[tuple[str, dict[str, Any]]]:
     sweep = flatten(variant.sweep)
     for values in product(*sweep.values()):
-        chosen = dict(zip(sweep, values, strict=True))
+        swept = dict(zip(sweep, values, strict=True))
         shown = {
-            key: f"path {sweep[key].index(chosen[key]) + 1}" if value != chosen[key] else value
-            for key, value in without_local_paths(chosen).items()
+            key: f"path {sweep[key].index(swept[key]) + 1}" if value != swept[key] else value
+            for key, value in without_local_paths(swept).items()
         }
         suffix = "".join(f", {key.split('.')[-1]} = {toml_value(value)}" for key, value in shown.items())
-        yield label + suffix.replace('"', ""), variant.settings | chosen
+        yield label + suffix.replace('"', ""), variant.settings | swept
 
 
 def _at_scale(scale: str, setup: Setup, experiment: Experiment) -> tuple[dict[str, Any], int]:
@@ -124,7 +119,7 @@ def plan_rows(found: Experiments, name: str, choices: Choices) -> list[Row]:
         raise UserError(f"{found.name} {name} has nothing to run. {experiment.note}".strip())
     if choices.scale not in (scales := found.scales(name)):
         raise UserError(f"--scale must be {' or '.join(scales) or 'defined'} for {name}; got {choices.scale!r}")
-    sets, labels = _chosen("--on", choices.sets, setups), _chosen("--variant", choices.variants, experiment.variants)
+    sets, labels = chosen("--on", choices.sets, setups), chosen("--variant", choices.variants, experiment.variants)
     data_names = {each: setup.data_name or each for each, setup in setups.items()}
     names = dict.fromkeys(data_names[each] for each in sets), set(data_names.values())
     paths = {

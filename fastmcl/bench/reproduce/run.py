@@ -77,7 +77,7 @@ class Reproduction:
     def run(self, listener_for: Callable[[str], Callback] = lambda title: Callback()) -> Results:
         """`listener_for` is given each run's title, and hears its training and its warnings."""
         if launched_by_torchrun():
-            raise UserError("reproduce trains on one device; share its seeds among cards with --seed and --device")
+            raise UserError("reproduce trains on one device; share its seeds among GPUs with --seed and --device")
         check_data(self.rows)
         for folder in (self.folder, self._runs):
             check_output(folder, *dict.fromkeys(self.inputs()))
