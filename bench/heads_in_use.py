@@ -15,7 +15,7 @@ import numpy as np
 
 import fastmcl
 from fastmcl.bench.machine import describe_machine
-from fastmcl.config_files import parse_assignments
+from fastmcl.config.load import parse_assignments
 from fastmcl.device import choose_device
 from fastmcl.metrics.heads import dead_heads
 

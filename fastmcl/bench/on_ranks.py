@@ -11,7 +11,7 @@ from typing import Any
 from fastmcl import plugins
 from fastmcl.bench.workload import prepared_engine
 from fastmcl.config import Config
-from fastmcl.config_files import build_config
+from fastmcl.config.resolve import build_config
 from fastmcl.device import choose_device, make_current
 from fastmcl.distributed.ranks import Ranks
 from fastmcl.errors import FastmclError

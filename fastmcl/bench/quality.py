@@ -13,9 +13,12 @@ from fastmcl.bench.machine import describe_machine
 from fastmcl.bench.plain_loop import PlainLoop
 from fastmcl.bench.step import column_config
 from fastmcl.bench.timing import timed
-from fastmcl.bench.workload import build_loop, changed, chosen
+from fastmcl.bench.workload import build_loop, chosen
 from fastmcl.config import Config
-from fastmcl.config_files import DEFAULTS, PATH_KEYS, build_config
+from fastmcl.config.load import with_settings
+from fastmcl.config.local_paths import PATH_KEYS
+from fastmcl.config.resolve import build_config
+from fastmcl.config.schema import defaults
 from fastmcl.data.dataset import Dataset
 from fastmcl.engine.engine import Engine
 from fastmcl.errors import UserError
@@ -24,16 +27,15 @@ from fastmcl.evaluation.scorer import choose, features_for, shuffled_batches
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.metrics.moments import Moments, frechet_distance
 from fastmcl.runs.checkpoint import Checkpoint
-from fastmcl.tasks.samples import load_samples, shapes_of
+from fastmcl.tasks.real_data import load_real_data, shapes_of
 from fastmcl.tasks.task import task_for
-from fastmcl.training.assemble import check_batches
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.training.assemble import check_batches, engine_config_for
 
 ROWS = ("fastmcl", "tuned", "textbook")
 FIRST_SCORED_STEP = 200
 LEAST_GROWTH, MOST_GROWTH = 1.1, 2.0
 TEXTBOOK = {
-    **{key: value for key, value in DEFAULTS.items() if key.startswith(("loss.", "generator.", "discriminator."))},
+    **{key: value for key, value in defaults().items() if key.startswith(("loss.", "generator.", "discriminator."))},
     "model.first_bias": False,
     "optimizer.lr": 2e-4,
     "optimizer.beta1": 0.5,
@@ -48,7 +50,7 @@ TEXTBOOK = {
 
 def row_config(config: Config, row: str, seed: int) -> Config:
     heads = config if row == "fastmcl" else column_config(config, "one-head")
-    return changed(heads, (TEXTBOOK if row == "textbook" else {}) | {"train.seed": seed})
+    return with_settings(heads, (TEXTBOOK if row == "textbook" else {}) | {"train.seed": seed})
 
 
 def next_scored_step(step: int, distance: float, target: float) -> int:
@@ -84,7 +86,7 @@ class Race:
 
     def run(self, config: Config, row: str, note: Callable[[str], None]) -> dict[str, Any]:
         """Train until the target or `train.steps`. The clocks stop while it is scored."""
-        engine_config, curve = decide_tuning(config, self._device), []
+        engine_config, curve = engine_config_for(config, self._device), []
         with engine_config.applied():
             began, cpu_began = time.perf_counter(), time.process_time()
             torch.manual_seed(config.train.seed)  # The engine seeds itself, and the plain loop does not.
@@ -128,12 +130,12 @@ def bench_quality(
         raise UserError("bench quality needs an unconditional run")
     for row in rows:
         check_batches(row_config(config, row, 0), 1)
-    dataset = load_samples(config)
-    config = build_config(settings, set_size=len(dataset.array))
+    dataset = load_real_data(config)
+    config = build_config(settings, dataset_size=len(dataset))
     race = Race(config, dataset, device, target)
     results = {
         "machine": describe_machine(device),
-        "engine": decide_tuning(config, device).describe(),
+        "engine": engine_config_for(config, device).describe(),
         "distance": target,
         "settings": {key: value for key, value in config.flat().items() if key not in PATH_KEYS},
     }

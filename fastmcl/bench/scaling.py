@@ -8,8 +8,9 @@ import torch
 from fastmcl.bench.machine import describe_machine
 from fastmcl.bench.on_ranks import on_ranks
 from fastmcl.bench.timing import Measurement, summarise, timed
-from fastmcl.bench.workload import BATCHES, changed
+from fastmcl.bench.workload import BATCHES
 from fastmcl.config import Config
+from fastmcl.config.load import with_settings
 from fastmcl.data.report import counted
 from fastmcl.device import choose_device, device_count, is_cpu
 from fastmcl.distributed.ranks import Ranks, threads_per_rank
@@ -66,6 +67,6 @@ def bench_scaling(
     for number in range(1, rounds + 1):
         for (count, factor), found in measured.items():
             note(f"round {number} of {rounds}: batch {config.train.batch * factor} on {counted(count, 'rank')}")
-            scaled = changed(config, {key: config.flat()[key] * factor for key in BATCHES})
+            scaled = with_settings(config, {key: config.flat()[key] * factor for key in BATCHES})
             found.append(on_ranks(_measure, scaled, count, seconds, threads=threads))
             yield {"machine": machine, "modes": _modes(config.train.batch, factors, measured)}

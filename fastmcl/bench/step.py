@@ -23,16 +23,17 @@ from fastmcl.bench.timing import (
     timed,
     unless_impossible,
 )
-from fastmcl.bench.workload import build_loop, changed, chosen, prepared_engine
+from fastmcl.bench.workload import build_loop, chosen, prepared_engine
 from fastmcl.config import Config
+from fastmcl.config.load import with_settings
 from fastmcl.config.local_paths import without_local_paths
+from fastmcl.config.resolve import ABLATED
 from fastmcl.device import is_cuda, peak_memory, reset_peak_memory
 from fastmcl.engine.nvml import Nvml
 from fastmcl.engine.profiling import Profile, profile_engine
 from fastmcl.errors import UserError
 from fastmcl.tasks.task import task_for
-from fastmcl.training.assemble import check_batches
-from fastmcl.training.tuning import ABLATED, decide_tuning
+from fastmcl.training.assemble import check_batches, engine_config_for
 
 ROWS = (*STYLES, "fastmcl")
 COLUMNS = ("one-head", "mcl", "gman")
@@ -59,7 +60,7 @@ def column_config(config: Config, column: str) -> Config:
         "mcl": recipe,
         "gman": {**one_head, "train.recipe": "gman", "gman.split_batch": False},
     }
-    return changed(config, changes[column])
+    return with_settings(config, changes[column])
 
 
 def variants_for(
@@ -79,7 +80,7 @@ def variants_for(
 
 
 def measure_step(config: Config, row: str, device: torch.device, seconds: float) -> Measurement:
-    engine_config, nvml = decide_tuning(config, device), Nvml(device)
+    engine_config, nvml = engine_config_for(config, device), Nvml(device)
     if row.startswith(WITHOUT):
         switch, row = row.removeprefix(WITHOUT), "fastmcl"
         if not getattr(engine_config, switch):
@@ -117,7 +118,7 @@ def measure_step(config: Config, row: str, device: torch.device, seconds: float)
 
 
 def flops_per_step(config: Config, device: torch.device) -> float:
-    loop = build_loop(config, "eager fp32", decide_tuning(config, device))
+    loop = build_loop(config, "eager fp32", engine_config_for(config, device))
     with FlopCount() as count:
         timed(loop.step, loop.recipe.cycle, device)
     return count.total / loop.recipe.cycle
@@ -170,7 +171,7 @@ def bench_step(
     rate = in_fresh_process(matmul_rate, device, seconds)
     flops = {column: in_fresh_process(unless_impossible, flops_per_step, configs[column], device) for column in columns}
     cells: dict[str, dict[str, Any]] = {column: {row: None for c, row in variants if c == column} for column in columns}
-    engine_config = decide_tuning(config, device)
+    engine_config = engine_config_for(config, device)
     for text in engine_config.notes:
         note(text)
     results = {

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,15 +11,13 @@ from fastmcl.bench.plain_loop import STYLES, PlainLoop
 from fastmcl.bench.plain_loss import PlainHead
 from fastmcl.config import Config
 from fastmcl.config.data import height_and_width
-from fastmcl.config_files import build_config
 from fastmcl.data.dataset import Dataset
 from fastmcl.data.load import Loader
 from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.engine import Engine
 from fastmcl.errors import UserError
 from fastmcl.tasks.task import task_for
-from fastmcl.training.assemble import Group, build_engine, small_set_recipe
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.training.assemble import Group, build_engine, engine_config_for, small_set_recipe
 
 COUNT = 256
 CLASSES = 10
@@ -53,10 +50,6 @@ def random_dataset(config: Config) -> Dataset:
     return task.load(RandomLoader(config), False, task.labels_needed_by)
 
 
-def changed(config: Config, changes: dict[str, Any]) -> Config:
-    return build_config(config.flat() | changes)
-
-
 def chosen(option: str, given: Sequence[str] | None, known: Collection[str]) -> list[str]:
     """The given names in the order of the known ones, or all of those."""
     if unknown := [name for name in given or () if name not in known]:
@@ -80,7 +73,7 @@ def build_loop(
 @contextmanager
 def prepared_engine(config: Config, device: torch.device, group: Group = None) -> Iterator[Engine]:
     """As `train` would run it, on random data."""
-    engine_config = decide_tuning(config, device)
+    engine_config = engine_config_for(config, device)
     with engine_config.applied():
         recipe = small_set_recipe(config, random_dataset(config), engine_config, group)
         with closing(build_engine(config, recipe, engine_config, group)) as engine:

@@ -30,7 +30,7 @@ SMALL_ON_A_CPU = {"data.size": 32, "model.width": 16}
 def _settings(
     source: str | None, device: str, assignments: list[str] | None, **flags: int | Path | None
 ) -> tuple[dict[str, Any], "torch.device"]:
-    from fastmcl.config_files import parse_assignments, read_settings
+    from fastmcl.config.load import parse_assignments, read_settings
     from fastmcl.device import choose_device, is_cpu
 
     chosen = choose_device(device)
@@ -43,7 +43,7 @@ def _settings(
 def _config(
     source: str | None, device: str, assignments: list[str] | None, batch: int | None, **flags: int | Path | None
 ) -> tuple["Config", "torch.device"]:
-    from fastmcl.config_files import build_config
+    from fastmcl.config.resolve import build_config
 
     settings, chosen = _settings(source, device, assignments, **flags)
     config = build_config(settings)
@@ -81,8 +81,9 @@ def quality(
     A run gives up at train.steps.
     """
     from fastmcl.bench.quality import bench_quality
-    from fastmcl.cli import bench_tables, terminal
-    from fastmcl.config_files import build_config
+    from fastmcl.cli import bench_tables
+    from fastmcl.config.resolve import build_config
+    from fastmcl.display import terminal
     from fastmcl.runs.outputs import check_output
 
     settings, chosen = _settings(source, device, assignments, width=width, data=data)
@@ -117,8 +118,9 @@ def step(
     """
     from fastmcl.bench.step import bench_step, profile_step, variants_for
     from fastmcl.bench.timing import in_fresh_process
-    from fastmcl.cli import bench_tables, terminal
-    from fastmcl.cli.tables import print_profile
+    from fastmcl.cli import bench_tables
+    from fastmcl.display import terminal
+    from fastmcl.display.tables import print_profile
     from fastmcl.runs.outputs import check_output
 
     if profile:
@@ -148,8 +150,9 @@ def loss(
     Each time is of a forward and a backward pass.
     """
     from fastmcl.bench.loss import Shape, bench_loss
-    from fastmcl.cli import bench_tables, terminal
+    from fastmcl.cli import bench_tables
     from fastmcl.device import choose_device
+    from fastmcl.display import terminal
 
     so_far = bench_loss([*map(Shape.parse, shape or [])], choose_device(device), rounds, seconds, terminal.say)
     bench_tables.print_loss(last_results(so_far, json_file))
@@ -175,7 +178,8 @@ def scaling(
     It is measured at a fixed global batch, and at a fixed batch per rank.
     """
     from fastmcl.bench.scaling import bench_scaling
-    from fastmcl.cli import bench_tables, terminal
+    from fastmcl.cli import bench_tables
+    from fastmcl.display import terminal
 
     config, chosen = _config(source, device, assignments, batch, size=size, width=width, heads=heads)
     so_far = bench_scaling(config, chosen, ranks, rounds, seconds, terminal.say)

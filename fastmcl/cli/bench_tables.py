@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fastmcl.bench.machine import machine_line
 from fastmcl.bench.step import steps_to_repay
-from fastmcl.cli.terminal import print_table, say
+from fastmcl.display.terminal import print_table, say
 
 UNMEASURED = "n/a"
 CLOCKS = ("seconds", "cpu_seconds")

@@ -30,8 +30,9 @@ def check(
 ) -> None:
     """Check, before a long job, that this machine trains correctly."""
     from fastmcl.bench.check.run import run_checks
-    from fastmcl.cli import terminal
-    from fastmcl.config_files import build_config, parse_assignments, read_settings
+    from fastmcl.config.load import parse_assignments, read_settings
+    from fastmcl.config.resolve import build_config
+    from fastmcl.display import terminal
 
     overrides = parse_assignments(assignments or []) | ({} if device is None else {"engine.device": device})
     config = build_config(read_settings(source) | overrides, nproc)

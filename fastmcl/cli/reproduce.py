@@ -16,7 +16,7 @@ SCORES_ACROSS = 2
 
 def _print_list(source: str) -> None:
     from fastmcl.bench.reproduce.experiments import read_experiments
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
 
     experiments = read_experiments(source).experiments
     rows = (
@@ -27,7 +27,7 @@ def _print_list(source: str) -> None:
 
 def _print_results(results: dict[str, Any]) -> None:
     from fastmcl.bench.reproduce.tables import by_set, caveats, method_line, tables
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
 
     for name, rows in by_set(results).items():
         for table in tables(name, rows, results["scores"], SCORES_ACROSS):
@@ -40,7 +40,7 @@ def _print_results(results: dict[str, Any]) -> None:
 
 def _print_plan(reproduction: "Reproduction") -> None:
     from fastmcl.bench.reproduce.plan import check_data
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
 
     _print_results(reproduction.results)
     steps = {row.run_name(seed): row.config(seed).train.steps for row in reproduction.rows for seed in row.seeds}
@@ -50,7 +50,7 @@ def _print_plan(reproduction: "Reproduction") -> None:
 
 def _run(reproduction: "Reproduction") -> dict[str, Any]:
     from fastmcl.bench.reproduce.run import Stopped
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
     from fastmcl.training.callbacks import Callback
 
     warned: set[str] = set()
@@ -115,8 +115,8 @@ def reproduce(
 
     from fastmcl.bench.reproduce.plan import Choices
     from fastmcl.bench.reproduce.run import Reproduction
-    from fastmcl.cli import terminal
-    from fastmcl.config_files import parse_assignments
+    from fastmcl.config.load import parse_assignments
+    from fastmcl.display import terminal
     from fastmcl.runs.outputs import check_output
 
     settings = parse_assignments(assignments or []) | ({} if device is None else {"engine.device": device})

@@ -8,8 +8,8 @@ from fastmcl.bench.loss import Shape, forward_and_backward
 from fastmcl.bench.step import column_config, flops_per_step, steps_to_repay
 from fastmcl.bench.timing import summarise
 from fastmcl.bench.workload import build_loop
-from fastmcl.config_files import load_config
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.config.resolve import load_config
+from fastmcl.training.assemble import engine_config_for
 from helpers.commands import TINY
 from helpers.engines import DEFAULT_TERMS
 
@@ -19,7 +19,7 @@ EVERY_TERM = {"loss.gamma": 0.1, "loss.lcnn_real": 0.2, "loss.lcnn_fake": 0.3, "
 
 def small_loop(row, overrides=(), column="mcl", preset="benchmark", device=CPU):
     config = load_config(preset, TINY | DEFAULT_TERMS | {"model.heads": 3, "train.ema": 0.05} | dict(overrides))
-    return build_loop(column_config(config, column), row, decide_tuning(config, device))
+    return build_loop(column_config(config, column), row, engine_config_for(config, device))
 
 
 def weights_after(loop, steps):

@@ -9,11 +9,11 @@ import torch
 
 from fastmcl.bench.check.kernels import check_kernels
 from fastmcl.bench.check.tapped import tapped_engine
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
 from fastmcl.engine import engine
 from fastmcl.engine.orthogonal import orthogonalised
 from fastmcl.layers import batch_norm, low_pass
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.training.assemble import engine_config_for
 from fastmcl_kernels import adam
 from helpers.commands import TINY, settings, small_settings
 from helpers.engines import DEFAULT_TERMS, EVERY_KERNEL, EVERYTHING, OTHER_MODELS
@@ -105,7 +105,9 @@ def test_the_filter_kernel_is_checked(monkeypatch, factor):
     right = low_pass.low_pass_op
     monkeypatch.setattr(low_pass, "low_pass_op", lambda x, *settings: right(x, *settings) * factor ** settings[-1])
     config = load_config("photos", small_settings("photos") | {"engine.triton_filter": True})
-    (finding,) = (f for f in check_kernels(config, decide_tuning(config, torch.device("cpu"))) if f.error is not None)
+    (finding,) = (
+        f for f in check_kernels(config, engine_config_for(config, torch.device("cpu"))) if f.error is not None
+    )
     assert (finding.name, finding.failed) == ("filter kernel", factor != 1)
 
 
@@ -209,11 +211,11 @@ def test_a_replay_that_reuses_its_noise_is_caught(check, monkeypatch, stale):
             return stale_replay if stale else replay
 
     def with_graph(config, device):
-        return dataclasses.replace(decide_tuning(config, device), cuda_graph=config.engine.cuda_graph == "auto")
+        return dataclasses.replace(engine_config_for(config, device), cuda_graph=config.engine.cuda_graph == "auto")
 
     monkeypatch.setattr(engine, "Capturer", Capturer)
     for module in ("tapped", "step"):
-        monkeypatch.setattr(f"fastmcl.bench.check.{module}.decide_tuning", with_graph)
+        monkeypatch.setattr(f"fastmcl.bench.check.{module}.engine_config_for", with_graph)
     _, found = check("benchmark", TINY | EVERY_OPTION, status=int(stale))
     assert found["replay against no replay"]["error"] is not None
     assert failures(found).get("replay against no replay") == ("engine.cuda_graph=false" if stale else None)

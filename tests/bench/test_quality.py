@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastmcl.bench import quality
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
 from helpers.commands import TINY, blobs, settings
 
 SCORING = {"eval.features": "pixels", "eval.count": 40, "train.steps": 6}

@@ -10,7 +10,8 @@ import pytest
 from fastmcl.bench.reproduce.experiments import PAPERS, read_experiments
 from fastmcl.bench.reproduce.plan import Choices
 from fastmcl.bench.reproduce.run import Reproduction
-from fastmcl.config_files import load_config, presets
+from fastmcl.config.load import presets
+from fastmcl.config.resolve import load_config
 from fastmcl.engine.engine import Engine
 from fastmcl.evaluation.run import Run
 from helpers.commands import TINY, blobs, last_checkpoint, settings

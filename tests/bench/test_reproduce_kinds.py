@@ -11,7 +11,7 @@ from PIL import Image
 
 import fastmcl as package
 from fastmcl.bench.reproduce import judges
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
 from fastmcl.data.load import Samples
 from helpers.commands import SMALL_MODELS, TINY, blobs, settings
 

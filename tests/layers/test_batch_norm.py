@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fastmcl.bench.check.kernels import TABLE_13_NORMS
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
 from fastmcl.layers.batch_norm import batch_norm_backward_op, batch_norm_op, reference_batch_norm, triton_batch_norm
 from fastmcl.layers.sequential import FusedSequential
 from fastmcl.models.dcgan import Discriminator, Generator

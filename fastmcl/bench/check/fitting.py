@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
-from fastmcl.bench.workload import BATCHES, changed
+from fastmcl.bench.workload import BATCHES
 from fastmcl.config import Config
+from fastmcl.config.load import with_settings
 from fastmcl.device import is_out_of_memory
 from fastmcl.errors import UserError
 from fastmcl.training.assemble import check_batches
@@ -32,7 +33,7 @@ def _halved(config: Config) -> Config | None:
     settings, passes = config.flat(), config.train.accumulate
     batches = {key: settings[key] for key in BATCHES}
     halves = {key: min(batch, passes * max(2, batch // passes // 4 * 2)) for key, batch in batches.items()}
-    smaller = changed(config, halves)
+    smaller = with_settings(config, halves)
     try:
         check_batches(smaller, 1)
     except UserError:

@@ -10,15 +10,14 @@ from fastmcl.bench.check.kernels import check_kernels
 from fastmcl.bench.check.step import check_step
 from fastmcl.bench.machine import describe_machine
 from fastmcl.bench.on_ranks import on_ranks
-from fastmcl.bench.workload import changed
 from fastmcl.config import Config
+from fastmcl.config.load import with_settings
 from fastmcl.device import choose_device
 from fastmcl.distributed.agreement import differing_networks
 from fastmcl.distributed.ranks import Ranks
 from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.engine import Engine
-from fastmcl.training.assemble import check_batches
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.training.assemble import check_batches, engine_config_for
 
 AGREEMENT = "ranks in agreement"
 LEAST_STEPS = 10
@@ -37,7 +36,7 @@ def _check_ranks(config: Config, cuda_graph: bool, ranks: int, note: Callable[[s
     differing, remedy = on_ranks(_differing_after_steps, config, ranks), "--nproc 1"
     if differing and cuda_graph:
         note("a mismatch; trying engine.cuda_graph=false")
-        if not on_ranks(_differing_after_steps, changed(config, {"engine.cuda_graph": False}), ranks):
+        if not on_ranks(_differing_after_steps, with_settings(config, {"engine.cuda_graph": False}), ranks):
             remedy = "engine.cuda_graph=false"
     return Finding(AGREEMENT, len(differing), 0, ", ".join(differing) or "bit for bit", remedy)
 
@@ -59,7 +58,7 @@ def _as_json(finding: Finding) -> dict[str, Any]:
 def run_checks(config: Config, ranks: int, note: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     """Yields the results so far, whose "passed" is None until the last. The step is checked at one rank's batch."""
     device = choose_device(config.engine.device)
-    machine, engine_config = describe_machine(device), decide_tuning(config, device)
+    machine, engine_config = describe_machine(device), engine_config_for(config, device)
     note(", ".join(f"{name} {value}" for name, value in machine.items() if value is not None))
     for line in (f"engine: {engine_config.describe()}", *engine_config.notes):
         note(line)

@@ -12,14 +12,15 @@ from fastmcl.bench.check.finding import Finding, relative_error, worst
 from fastmcl.bench.check.fitting import Fit, at_the_largest_fit
 from fastmcl.bench.check.tapped import Gradients, State, TappedEngine, loss_scale, release_memory, tapped_engine
 from fastmcl.bench.check.updates import UPDATES, check_updates
-from fastmcl.bench.workload import BATCHES, changed
+from fastmcl.bench.workload import BATCHES
 from fastmcl.config import Config
-from fastmcl.config_files import toml_value
+from fastmcl.config.load import toml_value, with_settings
+from fastmcl.config.resolve import ABLATED
 from fastmcl.device import is_cuda
 from fastmcl.engine.config import EngineConfig
 from fastmcl.engine.orthogonal import orthogonalised
 from fastmcl.tasks.task import task_for
-from fastmcl.training.tuning import ABLATED, decide_tuning
+from fastmcl.training.assemble import engine_config_for
 
 PLAIN: dict[str, Any] = {
     "engine.cuda_graph": False,
@@ -129,17 +130,17 @@ def _switched_off(keys: list[str]) -> str:
 
 
 def _findings(fit: Fit, device: torch.device, note: Callable[[str], None]) -> list[Finding]:
-    engine_config = decide_tuning(fit.config, device)
+    engine_config = engine_config_for(fit.config, device)
 
     def reference(changes: dict[str, Any]) -> Gradients:
         with (
             torch.autograd.graph.save_on_cpu() if fit.offloaded else nullcontext(),
-            tapped_engine(changed(fit.config, PLAIN | changes), device, fit.offloaded) as engine,
+            tapped_engine(with_settings(fit.config, PLAIN | changes), device, fit.offloaded) as engine,
         ):
             return _gradients(engine, engine.state.snapshot())
 
     def examine(changes: dict[str, Any]) -> dict[str, Finding]:
-        with tapped_engine(changed(fit.config, changes), device, fit.offloaded) as engine:
+        with tapped_engine(with_settings(fit.config, changes), device, fit.offloaded) as engine:
             start = engine.state.snapshot()
             tuned = _gradients(engine, start)
             found = [*(_compare(phase, tuned, eager, exact) for phase in exact), _orthogonalising(engine)]
@@ -168,7 +169,7 @@ def check_step(config: Config, device: torch.device, ranks: int, note: Callable[
     settings["optimizer.beta2"] = max(config.optimizer.beta2, LEAST_BETA2)
     if task_for(config).heads and not config.train.assign_by_label:
         settings["loss.experts"] = config.model.heads  # Rounding could choose another expert, and so another gradient.
-    whole = changed(config, settings)
+    whole = with_settings(config, settings)
     fit, findings = at_the_largest_fit(whole, lambda fit: _findings(fit, device, note), note)
     yield from findings
     if fit.config != whole:

@@ -13,8 +13,7 @@ from fastmcl.device import is_cuda, reset_peak_memory, synchronize
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.orthogonal import is_orthogonalised
 from fastmcl.engine.recipe import Phase
-from fastmcl.training.assemble import small_set_recipe
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.training.assemble import engine_config_for, small_set_recipe
 
 Gradients = dict[str, dict[str, Tensor]]
 """By phase, and then by parameter."""
@@ -92,7 +91,7 @@ def tapped_engine(config: Config, device: torch.device, taps_on_host: bool) -> I
     from torch._inductor import config as inductor
 
     release_memory(device)
-    engine_config = decide_tuning(config, device)
+    engine_config = engine_config_for(config, device)
     # Compiled code then draws the random numbers that eager code does.
     with engine_config.applied(), inductor.patch(fallback_random=True):
         recipe = small_set_recipe(config, random_dataset(config), engine_config)

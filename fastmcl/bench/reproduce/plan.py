@@ -12,18 +12,14 @@ from typing import Any
 from fastmcl.bench.reproduce.experiments import Experiment, Experiments, Setup, Variant
 from fastmcl.bench.workload import chosen
 from fastmcl.config import Config, flatten
+from fastmcl.config.load import read_settings, toml_value
 from fastmcl.config.local_paths import without_local_paths
-from fastmcl.config_files import (
-    DEFAULTS,
-    awaiting_set_size,
-    build_config,
-    load_config,
-    read_settings,
-    toml_value,
-)
+from fastmcl.config.resolve import auto_keys, awaiting_dataset, build_config, derive, load_config
+from fastmcl.config.schema import defaults
 from fastmcl.errors import UserError
 from fastmcl.runs.migrate import EARLIER_DEFAULTS
-from fastmcl.tasks.samples import load_samples
+from fastmcl.tasks.conditions import as_condition
+from fastmcl.tasks.real_data import load_real_data
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import check_batches
 
@@ -67,7 +63,7 @@ class Row:
 
     def run_name(self, seed: int) -> str:
         """Rows with the same data and settings share their runs, also between experiments."""
-        config, usual = self.config(seed), DEFAULTS | EARLIER_DEFAULTS
+        config, usual = self.config(seed), defaults() | EARLIER_DEFAULTS
         # A run that is not scored as it trains can be scored in any way afterwards.
         ignored = (*PLACES, "data.legacy", *(() if config.eval.every else ("eval.",)))
         own = {k: v for k, v in config.flat().items() if v != usual.get(k) and not k.startswith(ignored)}
@@ -162,16 +158,16 @@ def _check_settings(row: Row, checkpoint: str) -> None:
         raise UserError(f"{row.variant!r} on {row.set}: {error}") from error
 
 
-def with_set_counted(row: Row) -> Row:
-    """States what "auto" comes to for a small set, so that the run's name and the results show it."""
-    stated = read_settings(row.preset) | row.settings if row.seeds else {}
-    if not (awaiting := awaiting_set_size(stated)):
+def with_dataset_counted(row: Row) -> Row:
+    """States what "auto" comes to for a small dataset, so that the run's name and the results show it."""
+    if not row.seeds:
         return row
+    stated = read_settings(row.preset) | row.settings
     usual = build_config(stated)
-    fitted = build_config(stated, set_size=len(load_samples(usual).array))
-    return (
-        row if fitted == usual else replace(row, settings=row.settings | {key: fitted.flat()[key] for key in awaiting})
-    )
+    if not (awaiting := awaiting_dataset(usual, auto_keys(stated), 1)):
+        return row
+    fitted = derive(usual, awaiting, 1, len(load_real_data(usual)))
+    return row if fitted.items() <= usual.flat().items() else replace(row, settings=row.settings | fitted)
 
 
 def check_data(rows: list[Row]) -> None:
@@ -179,7 +175,7 @@ def check_data(rows: list[Row]) -> None:
     missing, ready = {}, {}
     for row in filter(lambda row: row.seeds, rows):
         config = row.config(row.seeds[0])
-        data, translates = config.data, task_for(config).condition == "image"
+        data, translates = config.data, as_condition(task_for(config).condition).needs_target
         if (data.path or data.dataset) and (data.target or not translates):
             ready[row.set] = f"--on {row.set}"
         else:

@@ -11,7 +11,7 @@ import torch
 from fastmcl.bench.machine import describe_machine
 from fastmcl.bench.reproduce.experiments import Experiment, Experiments
 from fastmcl.bench.reproduce.pictures import PICTURES
-from fastmcl.bench.reproduce.plan import PLACES, Choices, Row, check_data, plan_rows, with_set_counted
+from fastmcl.bench.reproduce.plan import PLACES, Choices, Row, check_data, plan_rows, with_dataset_counted
 from fastmcl.bench.reproduce.scoring import check_scores, history, open_scored, score_run
 from fastmcl.bench.reproduce.tables import Results, markdown
 from fastmcl.config import Config
@@ -81,7 +81,7 @@ class Reproduction:
         check_data(self.rows)
         for folder in (self.folder, self._runs):
             check_output(folder, *dict.fromkeys(self.inputs()))
-        self.rows = [with_set_counted(row) for row in self.rows]
+        self.rows = [with_dataset_counted(row) for row in self.rows]
         self.results["rows"] = [_entry(row) for row in self.rows]
         jobs = self.jobs()
         seed, number = jobs[0]

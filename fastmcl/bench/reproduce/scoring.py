@@ -12,14 +12,13 @@ from fastmcl import __version__
 from fastmcl.bench.reproduce.experiments import Experiment, Setup
 from fastmcl.bench.reproduce.judges import JUDGES, VERDICT_NAMES
 from fastmcl.config import Config
-from fastmcl.config.local_paths import without_path
 from fastmcl.errors import UserError, nearest
 from fastmcl.evaluation.names import NAMES, score_names
 from fastmcl.evaluation.run import Run
 from fastmcl.files import write_atomically
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.runs.folder import RunFolder
-from fastmcl.tasks.samples import load_samples
+from fastmcl.tasks.real_data import load_real_data
 
 Scores = dict[str, Any]
 LOGGED_NAMES = {
@@ -55,10 +54,7 @@ def adversarial_losses(record: dict[str, Any]) -> dict[str, float]:
 
 def history(folder: RunFolder) -> list[Scores]:
     """The scores that were logged in training."""
-    logged = [{"step": record["step"], **record["scores"]} for record in folder.metrics() if "scores" in record]
-    for method in (scores["method"] for scores in logged):
-        method["features"] = without_path(method["features"])  # Versions before 0.3 logged it.
-    return logged
+    return [{"step": record["step"], **record["scores"]} for record in folder.metrics() if "scores" in record]
 
 
 def _last_losses(records: list[dict[str, Any]], log_every: int) -> dict[str, float]:
@@ -111,7 +107,7 @@ def score_run(run: Run, folder: RunFolder, experiment: Experiment, setup: Setup)
 
     def judge() -> Scores:
         trained = TrainedRun(run.checkpoint, run.device)
-        return JUDGES[experiment.judge](trained, load_samples(run.config, training=False))
+        return JUDGES[experiment.judge](trained, load_real_data(run.config, training=False))
 
     scores = {"step": run.step} | _from_the_log(folder, run.config.train.log_every)
     if not (setup.reverse or setup.scored_split):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fastmcl.bench.machine import machine_line
 from fastmcl.bench.reproduce.scoring import names_of_scores
-from fastmcl.config_files import toml_value
+from fastmcl.config.load import toml_value
 from fastmcl.data.report import counted
 
 Results = dict[str, Any]
