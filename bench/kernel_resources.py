@@ -1,7 +1,7 @@
 """Build the kernels for sm_80 and sm_90 with no GPU, and print what each build uses as JSON.
 
 The real launchers run on tensors without storage, so the builds have exactly the settings and the specialisations
-that a card would get.
+that a GPU would get.
 
     python bench/kernel_resources.py [--arch 80 90] [--dtype fp32 bf16 fp16] [--case dcgan ...]
 """

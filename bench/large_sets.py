@@ -1,4 +1,4 @@
-"""Time and peak memory of a short streamed run, on 20,000 and 200,000 pictures in each form, and again from the cache.
+"""Time and peak memory of a short streamed run, on 20,000 and 200,000 images in each form, and again from the cache.
 
 python bench/large_sets.py > bench/results/large-sets.json
 """
@@ -28,7 +28,7 @@ SETTINGS = ("model.width=4", "train.latent_batch=8", "train.batch=256", "data.pl
 
 
 def jpegs() -> list[bytes]:
-    """A hundred smooth random pictures of 96×80, which every set repeats."""
+    """A hundred smooth random images of 96×80, which every dataset repeats."""
     contents = []
     for coarse in np.random.default_rng(0).integers(256, size=(100, 8, 8, 3), dtype=np.uint8):
         content = io.BytesIO()
@@ -71,19 +71,7 @@ WRITERS = {"folder": write_folder, "tar.gz": write_tar, "parquet": write_parquet
 
 
 def measure(work: Path, run: str) -> dict[str, float]:
-    command = [
-        sys.executable,
-        "-m",
-        "fastmcl",
-        "train",
-        "benchmark",
-        "--data",
-        "pictures",
-        "--out",
-        run,
-        "--steps",
-        "100",
-    ]
+    command = [sys.executable, "-m", "fastmcl", "train", "benchmark", "--data=images", f"--out={run}", "--steps=100"]
     command += [f"--set={setting}" for setting in (*SETTINGS, "data.cache=cache")]
     began = time.perf_counter()
     process = subprocess.Popen(command, cwd=work, stdout=subprocess.DEVNULL)
@@ -97,8 +85,8 @@ def main() -> None:
     sets = []
     for form, count in itertools.product(WRITERS, COUNTS):
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "pictures").mkdir()
-            WRITERS[form](Path(folder, "pictures"), count)
+            Path(folder, "images").mkdir()
+            WRITERS[form](Path(folder, "images"), count)
             runs = {run: measure(Path(folder), run) for run in ("first", "cached")}
             sets.append({"form": form, "images": count, "array_mib": round(count * 64 * 64 * 3 / 2**20), **runs})
     print(json.dumps({"machine": describe_machine(torch.device("cpu")), "sets": sets}, indent=1))

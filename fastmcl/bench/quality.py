@@ -126,7 +126,7 @@ def bench_quality(
 ) -> Iterator[dict[str, Any]]:
     """Yields the results so far after each run. The seeds count up from `train.seed`."""
     config, rows = build_config(settings), chosen("--row", rows, ROWS)
-    if task_for(config).condition is not None:
+    if task_for(config).condition:
         raise UserError("bench quality needs an unconditional run")
     for row in rows:
         check_batches(row_config(config, row, 0), 1)

@@ -75,7 +75,7 @@ def variants_for(
         rows = chosen("--row", [*(rows or []), "fastmcl"], ROWS) + [WITHOUT + switch for switch in ABLATED]
         return list(product(chosen("--column", columns or ["mcl"], COLUMNS), rows))
     task = task_for(config)
-    usual = COLUMNS if "train.recipe" in task.family.settings and task.condition is None else COLUMNS[:2]
+    usual = COLUMNS if "train.recipe" in task.family.settings and not task.condition else COLUMNS[:2]
     return list(product(chosen("--column", columns or usual, COLUMNS), chosen("--row", rows, ROWS)))
 
 

@@ -64,7 +64,6 @@ class Engine:
         if recipe.shared is not None and accumulate > 1:
             raise UserError("a recipe with a shared pass needs train.accumulate = 1")
         self.recipe, self.config, self.accumulate, self.group = recipe, config, accumulate, group
-        self.tuning = config  # ALIAS
         self.state = TrainingState(recipe, config)
         self.steps_done = 0
         self._step = torch.zeros((), dtype=torch.int64, device=config.device)

@@ -63,10 +63,10 @@ def test_a_benchmark_that_dies_keeps_what_it_had_measured_and_no_path(fastmcl, m
 
 
 def test_ablation_leaves_out_each_fast_path_that_is_on(fastmcl):
-    on = ["--set", "engine.joint_batch=true", "--set", "engine.pad_channels=true"]
+    on = ["--set", "engine.joint_batch=true", "--set", "engine.batch_orthogonal=true"]
     out = fastmcl("bench", "step", "--ablate", *SMALL, *QUICK, *on, "--rounds", 1).out
     timed = [row for row, cell in results()["columns"]["mcl"].items() if "ms" in cell]
-    assert timed == ["fastmcl", "without joint_batch", "without pad_channels"]
+    assert timed == ["fastmcl", "without joint_batch", "without sub_pixel", "without batch_orthogonal"]
     assert "without triton_norm: n/a, since engine.triton_norm is off here already" in out
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 import fastmcl as package
 from fastmcl.bench.reproduce import judges
 from fastmcl.config.resolve import load_config
-from fastmcl.data.load import Samples
+from fastmcl.data.dataset import Dataset
 from helpers.commands import SMALL_MODELS, TINY, blobs, settings
 
 BRIEF = {"train.steps": 2, "train.sample_every": 1, "eval.count": 20, "eval.features": "pixels", "data.channels": 1}
@@ -53,8 +53,8 @@ def test_the_lcnn_papers_curves_and_sheets(reproduce, data_for):
 
 @pytest.mark.slow
 def test_stylegan2_at_its_best_checkpoint_against_both_splits(reproduce, data_for):
-    _, pictures = data_for("photos")
-    shutil.copytree(pictures, "faces/train")
+    _, images = data_for("photos")
+    shutil.copytree(images, "faces/train")
     Path("faces/validation").mkdir()
     for index, image in enumerate(255 - blobs(20)[0]):
         Image.fromarray(image[..., 0]).save(f"faces/validation/{index}.png")
@@ -90,7 +90,7 @@ def drawing(condition, draw):
 
 def test_the_digits_judge_tells_a_collapsed_class_and_a_wrong_one_from_a_sound_one():
     (images, labels), fresh = blobs(160), blobs(160, seed=1)[0]
-    real = Samples(images, lambda: labels, conditions=labels)
+    real = Dataset({"images": images}, conditions=labels).with_classes(labels)
     sound, collapsed, wrong = (
         judges.digits(drawing("class", draw), real)
         for draw in (lambda c: fresh[np.arange(len(c)) // 4 * 4 + c], lambda c: fresh[c], lambda c: fresh[c + 1])
@@ -102,7 +102,7 @@ def test_the_digits_judge_tells_a_collapsed_class_and_a_wrong_one_from_a_sound_o
 
 def test_the_domains_judge_tells_a_translator_from_a_copier():
     sources, rng = blobs(48)[0], np.random.default_rng(0)
-    real = Samples(255 - blobs(48, seed=1)[0], conditions=sources)
+    real = Dataset({"images": 255 - blobs(48, seed=1)[0]}, conditions=sources)
     inverting = judges.domains(drawing("image", lambda images: 255 - images), real)
     copying = judges.domains(drawing("image", lambda images: images), real)
     ignoring = judges.domains(drawing("image", lambda images: rng.choice(real.array, len(images))), real)
@@ -111,9 +111,10 @@ def test_the_domains_judge_tells_a_translator_from_a_copier():
     assert ignoring["variety"] == pytest.approx(1, abs=0.15) and ignoring["layout"] < 0.5
 
 
-def test_the_nearest_judge_counts_the_pictures_that_are_drawn(reproduce):
+def test_the_nearest_judge_counts_the_images_that_are_drawn(reproduce):
     images = blobs(30)[0]
-    assert judges.nearest(drawing(None, lambda numbers: images[numbers % 7]), Samples(images)) == {"covered": 7}
+    seven = drawing(None, lambda numbers: images[numbers % 7])
+    assert judges.nearest(seven, Dataset({"images": images})) == {"covered": 7}
     np.save("few.npy", images)
     Path("mine.toml").write_text('[few]\njudge = "nearest"\nreduced = {}\nvariants.one.preset = "paper-mnist"\n')
     assert 1 <= scores(reproduce("mine.toml", "few", TINY, "--data", "few.npy")[0])["covered"] <= 30

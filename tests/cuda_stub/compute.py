@@ -1,4 +1,4 @@
-"""compute.py [--same-noise] [--plant FAULT] COMMAND [+ COMMAND...]: run fastmcl commands on a stub card that computes.
+"""compute.py [--same-noise] [--plant FAULT] COMMAND [+ COMMAND...]: run fastmcl commands on a stub GPU that computes.
 
 It writes computed-RANK.json: each command's exit status, how many jobs of each kind ran, and the stub's faults.
 --same-noise makes compiled code draw the random numbers that eager code does. planted.py has the faults to plant.

@@ -1,6 +1,6 @@
-"""count_graphs.py [--list] [--no-cubins] ARGUMENTS: run fastmcl on the stub card, and say what each graph holds.
+"""count_graphs.py [--list] [--no-cubins] ARGUMENTS: run fastmcl on the stub GPU, and say what each graph holds.
 
-It writes graphs-RANK.json. A cuDNN call counts as one launch, though a card may run several kernels for it.
+It writes graphs-RANK.json. A cuDNN call counts as one launch, though a GPU may run several kernels for it.
 --no-cubins counts Inductor's kernels without building them, which is much quicker. The faults are:
 
     ILLEGAL             a call that CUDA forbids during a capture, such as a synchronisation

@@ -1,11 +1,11 @@
-"""A stub CUDA card, on which PyTorch's allocator, graph capture, Inductor and Triton's launchers run for real.
+"""A stub GPU, on which PyTorch's allocator, graph capture, Inductor and Triton's launchers run for real.
 
 It never shows a time. count_graphs.py lists what a run launches, and compute.py also gives the launches their values:
 
     python tests/cuda_stub/stub_card.py tests/cuda_stub/count_graphs.py --list train benchmark --data x.npy --steps 1
     python tests/cuda_stub/stub_card.py tests/cuda_stub/compute.py train ring --steps 3
 
-CUDA_STUB_ARCH (75, 80, 86 or 90) and CUDA_STUB_COUNT choose the cards. It needs g++ and a CUDA 13 build of torch.
+CUDA_STUB_ARCH (75, 80, 86 or 90) and CUDA_STUB_COUNT choose the GPUs. It needs g++ and a CUDA 13 build of torch.
 """
 
 import hashlib
@@ -48,7 +48,7 @@ def build(folder):
 
 
 def environment(arch=90, count=1):
-    """For a process that is to see the stub. Its caches are its own, so nothing "tuned" here reaches a real card."""
+    """For a process that is to see the stub. Its caches are its own, so nothing "tuned" here reaches a real GPU."""
     sources = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
     digest = hashlib.sha256(sources + f"{version('torch')} {version('triton')}".encode()).hexdigest()
     folder = Path(tempfile.gettempdir(), f"fastmcl-cuda-stub-{digest[:12]}")
@@ -71,5 +71,5 @@ def environment(arch=90, count=1):
 
 
 if __name__ == "__main__":
-    cards = environment(os.environ.get("CUDA_STUB_ARCH", "90"), os.environ.get("CUDA_STUB_COUNT", "1"))
-    os.execve(sys.executable, [sys.executable, *sys.argv[1:]], cards)
+    stubbed = environment(os.environ.get("CUDA_STUB_ARCH", "90"), os.environ.get("CUDA_STUB_COUNT", "1"))
+    os.execve(sys.executable, [sys.executable, *sys.argv[1:]], stubbed)

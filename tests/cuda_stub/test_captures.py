@@ -56,8 +56,8 @@ def test_table_13_with_real_cubins(data_for):
     ("preset", "overrides", "most"),
     [
         ("paper-mnist", IMAGE_MLP, [79]),
-        ("cifar10", {"optimizer.orthogonalise": "all"}, [234]),
-        ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16", "train.batch": 64}, [272, 142]),
+        ("cifar10", {"optimizer.orthogonalise": "all"}, [167]),
+        ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16", "train.batch": 64}, [246, 125]),
         ("paper-cifar10", SNGAN | {"data.placement": "stream"}, [194]),
         ("fashion-mnist", {}, [197]),
         ("stacked-mnist", {"data.stack_channels": False}, [193, 124]),

@@ -1,4 +1,4 @@
-"""A card in a container with no C compiler, with which Triton builds its launchers."""
+"""A GPU in a container with no C compiler, with which Triton builds its launchers."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""A user's own networks on the stub card."""
+"""A user's own networks on the stub GPU."""
 
 import json
 import sys

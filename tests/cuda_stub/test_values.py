@@ -1,4 +1,4 @@
-"""`make test-cuda-stub`: on a stub card that computes, the default GPU path ends where the CPU's plain step does."""
+"""`make test-cuda-stub`: on a stub GPU that computes, the default GPU path ends where the CPU's plain step does."""
 
 import json
 import sys

@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 import torch
 
-from fastmcl.config_files import load_config
+from fastmcl.config.resolve import load_config
 from fastmcl.engine import engine as engine_module
 from fastmcl.engine.engine import Diverged, Engine
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.training.assemble import engine_config_for
 from helpers.engines import (
     EVERY_KERNEL,
     EVERYTHING,
@@ -88,7 +88,7 @@ def test_the_average_moves_once_a_step_when_two_phases_train_its_network(device)
 )
 def test_auto_precision_on_a_cpu(features, preset, precision, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True} | features)
-    assert decide_tuning(load_config(preset), torch.device("cpu")).precision == precision
+    assert engine_config_for(load_config(preset), torch.device("cpu")).precision == precision
 
 
 def test_a_divergence_names_the_phase_that_went_first():
@@ -235,7 +235,7 @@ def test_a_recorded_step_replays_exactly_and_never_waits_for_the_device(preset, 
         expected, expected_state = losses(engine, 6), engine.state.snapshot()
     with tiny_engine(overrides, preset, prepare=False) as unused:
         engine = Engine(
-            unused.recipe, dataclasses.replace(unused.tuning, cuda_graph=True), seed=0, accumulate=unused.accumulate
+            unused.recipe, dataclasses.replace(unused.config, cuda_graph=True), seed=0, accumulate=unused.accumulate
         )
         for optimizer in engine.state.optimizers.values():
             for group in optimizer.param_groups:

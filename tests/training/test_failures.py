@@ -7,20 +7,20 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from fastmcl.engine.compiler import compiled
 from fastmcl.engine.second_order import TracedLoss
 from fastmcl.errors import UserError
-from fastmcl.training.tuning import decide_tuning
+from fastmcl.training.assemble import engine_config_for
 from helpers.engines import tiny_config
 
 
 def first_call(second_order, fault):
     weight = torch.nn.Parameter(torch.ones(3))
-    tuning = decide_tuning(tiny_config({"engine.compile": True}), torch.device("cpu"))
+    config = engine_config_for(tiny_config({"engine.compile": True}), torch.device("cpu"))
 
     def loss(x):
         return fault(x * weight).sum(), {}
 
     if second_order:
-        return TracedLoss(loss, [weight], lambda graph: compiled(graph, tuning))(torch.ones(()), torch.ones(3))
-    return compiled(loss, tuning)(torch.ones(3))
+        return TracedLoss(loss, [weight], lambda graph: compiled(graph, config))(torch.ones(()), torch.ones(3))
+    return compiled(loss, config)(torch.ones(3))
 
 
 @pytest.mark.parametrize("second_order", [False, True])

@@ -14,14 +14,14 @@ pytestmark = pytest.mark.gpu
 def test_the_defaults_are_the_tuned_path_and_follow_the_plain_one():
     plain = tiny_losses(8, PLAIN | NO_KERNELS, device="cuda")
     with tiny_engine(device="cuda") as engine:
-        tuning = engine.tuning
+        config = engine.config
         assert (
-            tuning.triton
-            and tuning.triton_norm
-            and tuning.triton_adam
-            and tuning.compile
-            and tuning.cuda_graph
-            and tuning.precision != "fp32"
+            config.triton
+            and config.triton_norm
+            and config.triton_adam
+            and config.compile
+            and config.cuda_graph
+            and config.precision != "fp32"
         )
         torch.testing.assert_close(losses(engine, 8), plain, rtol=0.05, atol=0.05)
 

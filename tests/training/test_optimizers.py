@@ -227,7 +227,7 @@ def test_a_replayed_step_follows_the_schedule(adam, device, monkeypatch):
     if device == "cpu":
         record_on_a_cpu(monkeypatch)
     with tiny_engine(settings_of(adam, **SIDES), device=device, prepare=False) as unused:
-        engine = Engine(unused.recipe, dataclasses.replace(unused.tuning, cuda_graph=True), seed=0)
+        engine = Engine(unused.recipe, dataclasses.replace(unused.config, cuda_graph=True), seed=0)
         follower = Follower(engine, **SIDES)
         engine.prepare()
         monkeypatch.setattr(engine, "_run", None)
@@ -246,7 +246,7 @@ def test_parameters_that_come_frozen_stay_frozen(frozen, adam, device):
         kept = {
             key: p.requires_grad_(False).clone() for key, p in networks.named_parameters() if key.startswith(frozen)
         }
-        engine = Engine(unused.recipe, dataclasses.replace(unused.tuning, triton_adam=adam == "triton"), seed=0)
+        engine = Engine(unused.recipe, dataclasses.replace(unused.config, triton_adam=adam == "triton"), seed=0)
         follower = Follower(engine, kept, **sides)
         engine.prepare()
         follower.follow(2)

@@ -7,15 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fastmcl.data.load import Samples, cache_folder, spread
-from fastmcl.data.real_set import required_labels
+from fastmcl.data.arrays import spread
+from fastmcl.data.cache import cache_folder
+from fastmcl.data.dataset import Dataset
 from fastmcl.errors import UserError
 from fastmcl.evaluation.classifier import train_classifier
 from fastmcl.evaluation.features import pixel_rows
 from fastmcl.evaluation.scorer import features_for
-from fastmcl.inference.trained import TrainedRun, picker
+from fastmcl.inference.trained import TrainedRun
+from fastmcl.tasks.conditions import as_condition, picker
 
-Judge = Callable[[TrainedRun, Samples], dict[str, float]]
+Judge = Callable[[TrainedRun, Dataset], dict[str, float]]
 VERDICT_NAMES = {
     "digit": "digit matches",
     "worst_digit": "the worst digit's",
@@ -26,7 +28,7 @@ VERDICT_NAMES = {
     "in_source": "the same, in reverse",
     "layout": "layout, own input",
     "layout_by_chance": "layout, another input",
-    "covered": "real pictures covered",
+    "covered": "real images covered",
     "judge": "judge's held-out accuracy",
 }
 COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "blue": (0, 0, 1), "yellow": (1, 1, 0), "white": (1, 1, 1)}
@@ -45,8 +47,8 @@ def _drawn(trained: TrainedRun, conditions: np.ndarray, each: int = 1) -> np.nda
     return np.concatenate([*trained.generate(each * len(conditions), 0, picker(conditions, each))])
 
 
-def _grey(pictures: np.ndarray) -> np.ndarray:
-    return pictures.max(axis=3, keepdims=True)
+def _grey(images: np.ndarray) -> np.ndarray:
+    return images.max(axis=3, keepdims=True)
 
 
 def _colour_matches(made: np.ndarray, names: list[str]) -> dict[str, float]:
@@ -58,14 +60,14 @@ def _colour_matches(made: np.ndarray, names: list[str]) -> dict[str, float]:
     return {"colour": float((np.array(list(COLOURS))[nearest] == wanted).mean())}
 
 
-def digits(trained: TrainedRun, real: Samples) -> dict[str, float]:
+def digits(trained: TrainedRun, real: Dataset) -> dict[str, float]:
     """For classes or captions. A colour-blind classifier of the labels, and the spread within one condition."""
-    if trained.task.condition not in ("class", "text") or real.conditions is None or real.array.ndim != 4:
-        raise UserError("the judge digits needs a run on pictures with classes or captions")
-    labels, pictures = required_labels(real, "the judge digits"), _grey(np.asarray(real.array))
-    classifier = train_classifier(pictures, labels, cache_folder(trained.config.data.cache))
+    if real.conditions is None or as_condition(trained.task.condition).needs_target or real.array.ndim != 4:
+        raise UserError("the judge digits needs a run on images with classes or captions")
+    labels, images = real.required_labels("the judge digits"), _grey(np.asarray(real.array))
+    classifier = train_classifier(images, labels, cache_folder(trained.config.data.cache))
     asked = np.random.default_rng(0).choice(len(labels), min(JUDGED, len(labels)), replace=False)
-    conditions = real.conditions[asked if real.caption_spans is None else real.caption_spans[asked, 0]]
+    conditions = real.conditions[real.columns["captions"][asked, 0] if "captions" in real.columns else asked]
     groups = np.unique(conditions.round(3), axis=0, return_inverse=True)[1].ravel()
     made = _drawn(trained, conditions)
     right = classifier(_grey(made)) == labels[asked]
@@ -74,13 +76,13 @@ def digits(trained: TrainedRun, real: Samples) -> dict[str, float]:
     # The last convolution's features, since in the dense layer after it a badly drawn digit would count as variety.
     convolutional = replace(classifier, network=classifier.network[:-2])
     for key, rows_of in (("variety", convolutional.features), ("pixel_variety", pixel_rows)):
-        if real_spread := group_spread(rows_of(pictures[asked]), groups):
+        if real_spread := group_spread(rows_of(images[asked]), groups):
             scores[key] = group_spread(rows_of(_grey(made)), groups) / real_spread
     return scores | _colour_matches(made, [real.names[index] for index in asked] if real.names else [])
 
 
 def _layout_correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """The mean correlation of two sets' edge maps, which does not care that a white petal has turned dark."""
+    """The mean correlation of two datasets' edge maps, which does not care that a white petal has turned dark."""
 
     def edges(image: np.ndarray) -> np.ndarray:
         strength = np.hypot(*np.gradient(image.astype(float), axis=(0, 1))).mean(axis=2)
@@ -89,9 +91,9 @@ def _layout_correlation(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.mean([(edges(one) * edges(other)).mean() for one, other in zip(first, second, strict=True)]))
 
 
-def domains(trained: TrainedRun, real: Samples) -> dict[str, float]:
+def domains(trained: TrainedRun, real: Dataset) -> dict[str, float]:
     """For translation: logistic regression on `eval.features`, and one input's spread against the whole target's."""
-    if trained.task.condition != "image" or real.conditions is None:
+    if not as_condition(trained.task.condition).needs_target or real.conditions is None:
         raise UserError("the judge domains needs a translation run")
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import train_test_split
@@ -125,13 +127,13 @@ def domains(trained: TrainedRun, real: Samples) -> dict[str, float]:
     }
 
 
-def nearest(trained: TrainedRun, real: Samples) -> dict[str, float]:
-    """For a small set: how many of its pictures are the nearest, in pixels, to one of 1,000 samples."""
-    if len(real.array) > MOST_COVERED:
-        raise UserError(f"the judge nearest takes a set of at most {MOST_COVERED:,} samples; got {len(real.array):,}")
+def nearest(trained: TrainedRun, real: Dataset) -> dict[str, float]:
+    """For a small dataset: how many of its images are the nearest, in pixels, to one of 1,000 samples."""
+    if len(real) > MOST_COVERED:
+        raise UserError(f"the judge nearest takes a dataset of at most {MOST_COVERED:,} samples; got {len(real):,}")
     batches = trained.generate(NEAREST_DRAWS, 0, picker(real.conditions, seed=0))
     made = np.concatenate([pixel_rows(batch) for batch in batches])
-    rows = np.concatenate([pixel_rows(real.array[start : start + 256]) for start in range(0, len(real.array), 256)])
+    rows = np.concatenate([pixel_rows(real.array[start : start + 256]) for start in range(0, len(real), 256)])
     return {"covered": len(torch.cdist(torch.tensor(made), torch.tensor(rows)).argmin(1).unique())}
 
 

@@ -21,7 +21,7 @@ from fastmcl.runs.folder import RunFolder
 
 TRUNCATION = 0.8
 """That of the MCL-GAN paper's Figure 7."""
-SHEETS_OVER_TIME = 5
+GRIDS_OVER_TIME = 5
 
 
 def _read(path: Path) -> bytes:
@@ -42,11 +42,11 @@ def _chart(steps: list[int], lines: dict[str, list[float]]) -> bytes:
 
 
 def _progress(run: Run, folder: RunFolder) -> bytes:
-    """Sheets from the first to the last, left to right."""
+    """Sample grids from the first to the last, left to right."""
     paths = sorted(folder.samples.glob("step-*.png"))
-    chosen = np.linspace(0, len(paths) - 1, min(SHEETS_OVER_TIME, len(paths))).round().astype(int)
-    sheets = np.stack([np.asarray(Image.open(io.BytesIO(_read(paths[index]))).convert("RGB")) for index in chosen])
-    return png(grid(np.pad(sheets, ((0, 0), (0, 0), (4, 4), (0, 0)), constant_values=255), len(sheets)))
+    chosen = np.linspace(0, len(paths) - 1, min(GRIDS_OVER_TIME, len(paths))).round().astype(int)
+    grids = np.stack([np.asarray(Image.open(io.BytesIO(_read(paths[index]))).convert("RGB")) for index in chosen])
+    return png(grid(np.pad(grids, ((0, 0), (0, 0), (4, 4), (0, 0)), constant_values=255), len(grids)))
 
 
 def _heads(run: Run, folder: RunFolder) -> bytes:

@@ -1,4 +1,4 @@
-"""Makes the stub card compute. Its memory is host memory, so every launch can be done again there.
+"""Makes the stub GPU compute. Its memory is host memory, so every launch can be done again there.
 
     aten       each ATen op, by the CPU's kernel at the same addresses
     triton     each Triton kernel, ours and those that Inductor wrote for CUDA, by the interpreter in a shuffled order

@@ -1,4 +1,4 @@
-"""Each ATen op on the card: CUDA's own code allocates its results, and the CPU's kernel fills them."""
+"""Each ATen op on the GPU: CUDA's own code allocates its results, and the CPU's kernel fills them."""
 
 import threading
 import warnings
@@ -69,7 +69,7 @@ class Redone:
         """The places of the numbers that stood for tensors, which Python has unwrapped."""
         return [i for i in self.tensors if i < len(args) and isinstance(args[i], int | float)]
 
-    def _on_the_card(self, keys, args, kwargs):
+    def _on_the_gpu(self, keys, args, kwargs):
         if self.op is aten.pow.Scalar:
             return torch.empty_like(args[1], dtype=torch.result_type(*args))
         args = list(args)
@@ -87,7 +87,7 @@ class Redone:
         _thread.allocating = True
         STUB.stub_redoing(1)
         try:
-            return self._on_the_card(keys, args, kwargs)
+            return self._on_the_gpu(keys, args, kwargs)
         finally:
             STUB.stub_redoing(0)
             _thread.allocating = False
@@ -110,7 +110,7 @@ class Redone:
 
     def __call__(self, keys, *args, **kwargs):
         if getattr(_thread, "allocating", False):
-            return self._on_the_card(keys, args, kwargs)
+            return self._on_the_gpu(keys, args, kwargs)
         if torch.Tag.nondeterministic_seeded in self.op.tags and not is_recording():
             follow_seed()
         if self.sized_by_values and not is_recording():

@@ -1,4 +1,4 @@
-"""Triton's interpreter at the card's addresses, with true bf16 arithmetic and its programs in a shuffled order."""
+"""Triton's interpreter at the GPU's addresses, with true bf16 arithmetic and its programs in a shuffled order."""
 
 import inspect
 import itertools

@@ -35,7 +35,7 @@ def on_host(value):
 
 
 def follow_seed():
-    """Once the card's generator has been seeded, seed the CPU's alike."""
+    """Once the GPU's generator has been seeded, seed the CPU's alike."""
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     if generator.get_offset() == 0:
         torch.default_generator.manual_seed(generator.initial_seed())

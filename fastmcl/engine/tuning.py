@@ -1,3 +1,0 @@
-from fastmcl.engine.config import EngineConfig
-
-Tuning = EngineConfig  # ALIAS
