@@ -22,7 +22,7 @@ def _sides(text: str) -> int | list[int]:
 
 def _settings(assignments: list[str], options: dict[str, Any]) -> dict[str, Any]:
     """Each option is short for a setting, which `--set` may give instead."""
-    from fastmcl.config_files import only_reading, parse_assignments
+    from fastmcl.config.load import only_reading, parse_assignments
 
     stated = parse_assignments(assignments) | {key: value for key, value in options.items() if value is not None}
     only_reading({key: value for key, value in stated.items() if key not in options})
@@ -42,10 +42,9 @@ def pack(
     plugin: Plugins = None,
 ) -> None:
     """Write the images as training sees them: uint8 NHWC."""
-    from fastmcl.cli import terminal
-    from fastmcl.config_files import build_config
+    from fastmcl.config.resolve import build_config
     from fastmcl.data.load import pack_images
-    from fastmcl.data.sources import find_source
+    from fastmcl.display import terminal
     from fastmcl.files import require_suffix
     from fastmcl.runs.outputs import check_output
 
@@ -56,12 +55,11 @@ def pack(
     settings = build_config(_settings(assignments or [], options)).data
     if (longest := max(settings.image_shape[1:])) > LONGEST_SIDE:
         raise UserError(f"--size must be at most {LONGEST_SIDE} a side; got {longest}")
-    source = find_source(path, settings=settings)
     with terminal.counters() as counting:
-        samples = pack_images(source, out, settings.size, settings.channels, counting("decoding"), settings)
-    for note in samples.notes:
+        dataset = pack_images(settings, path, out, counting("decoding"))
+    for note in dataset.report.warnings:
         terminal.warn(note)
-    for line in samples.account:
+    for line in dataset.report.lines:
         terminal.say(line)
-    count, *shape = samples.array.shape
+    count, *shape = dataset.array.shape
     terminal.say(f"wrote {count:,} images of {'×'.join(map(str, shape))} to {out}")

@@ -1,19 +1,39 @@
-"""Class labels in one form, however they were stored."""
+"""Labels and captions in one form, however they were stored, and which column, array or field holds them."""
 
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fastmcl.data.account import MAX_NAMED, some
+from fastmcl.data.report import MAX_NAMED, some
 from fastmcl.errors import UserError
 
+LABEL_KEYS = ("label", "labels", "class", "cls", "category")
+CAPTION_KEYS = ("text", "texts", "caption", "captions")
 _NUMBER = re.compile(r"[-+−]?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d\d)?", re.IGNORECASE)
 _NO_NUMBER = re.compile(r"nan|n/?a|null|#n/a|#\S+[!?]", re.IGNORECASE)
+
+
+def named_key(keys: Collection[str], given: str, setting: str, holder: object) -> str:
+    """The key that a setting names, in any letter case."""
+    found = [key for key in keys if key == given] or [key for key in keys if key.lower() == given.lower()]
+    if not found:
+        raise UserError(f"{setting} is {given!r}, but {holder} has only {some(keys, 20)}")
+    return found[0]
+
+
+def choose_key(keys: Collection[str], usual: Collection[str], given: str, setting: str, holder: object) -> str | None:
+    """The key that the user gave, or else the only one with a usual name."""
+    if given:
+        return named_key(keys, given, setting, holder)
+    found = list(dict.fromkeys(key for key in keys if key.lower() in usual))
+    if len(found) > 1:
+        raise UserError(f"{holder} has {' and '.join(found)}; choose one with {setting}")
+    return found[0] if found else None
 
 
 def _whole_number(name: str) -> int | None:
@@ -135,3 +155,12 @@ def labels_from_cells(cells: Sequence[Any], origin: str) -> Labels:
         numbers = {cell: int(float(cell)) for cell in distinct}
         cells = [numbers[cell] if cell and isinstance(cell, str) else cell for cell in cells]
     return labels_from_list(cells, origin)
+
+
+def as_captions(value: Any, place: str) -> list[str]:
+    """One sample's distinct captions, from a text, a list of texts or None."""
+    texts = value if isinstance(value, list) else [value]
+    if not all(text is None or isinstance(text, str) for text in texts):
+        raise UserError(f"the text {place} is not a string or a list of strings")
+    tidied = (unicodedata.normalize("NFC", " ".join(text.split())) for text in texts if text)
+    return list(dict.fromkeys(filter(None, tidied)))

@@ -1,243 +1,38 @@
-"""A data path to the one array that training sees, through a cache of decoded sets."""
+"""From a path and its settings to a `Dataset`, through a cache of decoded images and parsed points."""
 
 import hashlib
+import io
 import itertools
 import json
+import re
+import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from fastmcl.config import Config
-from fastmcl.config.data import DataSettings, Size
-from fastmcl.data.account import Account, some
-from fastmcl.data.array_files import read_array
-from fastmcl.data.arrays import slices
-from fastmcl.data.arrays import spread as spread
+from fastmcl.config.data import DataSettings
+from fastmcl.data.arrays import read_npy, slices, write_points
 from fastmcl.data.builtin import downloaded, is_ring, ring_points, stacked
-from fastmcl.data.cache import cache_folder as cache_folder
-from fastmcl.data.cache import cache_key, made_once
+from fastmcl.data.cache import array_digest, cache_folder, cache_key, made_once, mapped_digest, remember_digest
 from fastmcl.data.dataset import Dataset
-from fastmcl.data.decode import Outcome, Progress, are_still_unreadable, check_skipped, decode_into
-from fastmcl.data.digests import array_digest, mapped_digest
-from fastmcl.data.frame import Frame, has_stray_hidden_colour
+from fastmcl.data.images.resize import ResizeSpec, has_stray_hidden_colour
+from fastmcl.data.images.value_range import BYTES
 from fastmcl.data.labels import Labels
-from fastmcl.data.point_files import write_points
-from fastmcl.data.ranges import BYTES, Ranges
-from fastmcl.data.report import no_progress
+from fastmcl.data.pack import Outcome, Packer, are_still_unreadable
+from fastmcl.data.readers.detect import open_reader
+from fastmcl.data.readers.reader import Reader
+from fastmcl.data.readers.torch import TorchReader
+from fastmcl.data.report import LoadReport, Progress, check_skipped, no_progress, some
 from fastmcl.data.sentences import cached_embeddings
-from fastmcl.data.source import Source
-from fastmcl.data.sources import AUTOMATIC, find_source
 from fastmcl.errors import UserError
+from fastmcl.files import explaining
 
 DECODER_VERSION = 3
 """Raise it whenever the same files would decode to other pixels."""
-
-
-class Samples(Dataset):  # ALIAS
-    def __new__(cls, array, read_classes=lambda: None, notes=(), names=(), conditions=None, caption_spans=None):  # type: ignore
-        dataset = Dataset({"points" if array.ndim == 2 else "images": array}, conditions=conditions)
-        dataset.columns |= {"names": np.array(names, object)} if names else {}
-        dataset.columns |= {} if caption_spans is None else {"captions": caption_spans}
-        return dataset if read_classes() is None else dataset.with_classes(read_classes())
-
-
-def _labels(source: Source, count: Callable[[], int], needed_by: str, settings: DataSettings) -> Labels | None:
-    """Faulty labels stop only a run that needs them."""
-    try:
-        labels = source.labels()
-        labels = labels if labels is None or settings.legacy else labels.spelt_alike()
-        if labels is not None and len(labels.values) != count():
-            raise UserError(f"there are {len(labels.values):,} labels in {labels.origin}, for {count():,} samples")
-    except UserError as fault:
-        if needed_by:
-            raise UserError(f"{needed_by} needs labels, but {fault}") from fault
-        source.account.warnings.append(f"the labels are not used: {fault}")
-        return None
-    if needed_by and (labels is None or not labels.present.any()):
-        raise UserError(
-            f"{needed_by} needs labels, and none were found in {source.path}. They come from sub-folders, a "
-            'dataset.json, or a column or array called "label", as in a metadata.csv; data.label_key names another'
-        )
-    if needed_by and labels and (alike := labels.look_alikes()):
-        source.account.warnings.append(f"these are taken as different classes: {some(alike)}")
-    return labels
-
-
-def _leave_out(source: Source, present: np.ndarray, lack: str, settings: DataSettings) -> np.ndarray | None:
-    """Account for the samples that lack what the run needs. Return the mask of the others, if any do."""
-    if present.all():
-        return None
-    names = source.names()
-    reasons = [f"{names[row] if names else f'row {row}'}: it has no {lack}" for row in np.flatnonzero(~present)]
-    check_skipped(len(reasons), len(present), settings.max_skipped, f"have no {lack}", reasons)
-    source.account.skip(reasons)
-    return present
-
-
-def _samples(source: Source, array: np.ndarray, kept: np.ndarray, labels: Labels | None) -> Dataset:
-    """`kept` marks the source's samples that are in `array`."""
-    account, classes = source.account, None
-    if labels is not None and (labels := labels.of_rows(kept)).present.any():
-        account.add("classes", labels.describe())
-        classes = labels.values if labels.present.all() else None
-    names = list(itertools.compress(source.names() or [], kept))
-    columns = {"points" if array.ndim == 2 else "images": array} | ({"names": np.array(names, object)} if names else {})
-    dataset = Dataset(columns, report=account)
-    return dataset if classes is None else dataset.with_classes(classes)
-
-
-def load_points(
-    path: Path, cache: Path | None = None, *, settings: DataSettings = AUTOMATIC, labels_for: str = ""
-) -> Dataset:
-    """`labels_for` names the setting that needs labels, if one does."""
-    cache = cache or cache_folder(settings.cache)
-    source = find_source(path, settings=settings, cache=cache, points=True)
-    stored = source.mapped()
-    if stored is not None and stored.dtype == np.float32:
-        for _ in source.points():  # Refuses what is not finite points.
-            pass
-        points, file = stored, Path(str(cast(np.memmap, stored).filename))
-    else:
-        file = cache / "decoded" / f"{cache_key([DECODER_VERSION, 'points', settings.legacy, *source.version()])}.npy"
-        made_once(file, lambda: write_points(source.points, file, settings.legacy))
-        points = read_array(file)
-    labels = _labels(source, lambda: len(points), labels_for, settings)
-    kept = _leave_out(source, labels.present, "label", settings) if labels_for and labels else None
-    if kept is not None:
-        return _samples(source, points[kept], kept, labels)
-    samples = _samples(source, points, np.ones(len(points), bool), labels)
-    samples.digests["points"] = lambda: mapped_digest(points, file, cache)
-    return samples
-
-
-def _hides_colours(array: np.ndarray, source: Source, cache: Path) -> bool:
-    record = cache / "decoded" / f"{cache_key([DECODER_VERSION, 'hidden colours', *source.version()])}.json"
-    return bool(made_once(record, lambda: any(map(has_stray_hidden_colour, slices(array)))))
-
-
-def _already_packed(source: Source, frame: Frame, settings: DataSettings, cache: Path) -> np.ndarray | None:
-    array = source.mapped()
-    if array is None or array.dtype != np.uint8 or array.shape[1:] != frame.shape:
-        return None
-    ranges = Ranges(None if settings.range == "auto" else settings.range)
-    if extent := source.extent():
-        ranges.choose(extent, str(source.path))
-    if not array.flags.c_contiguous or ranges.of("uint8") != BYTES:
-        return None
-    return None if frame.keeps_alpha and _hides_colours(array, source, cache) else array
-
-
-def _report(account: Account, outcome: Outcome, rest: str = "") -> None:
-    account.lines += outcome.lines
-    account.warnings += outcome.warnings
-    account.skip(outcome.reasons, rest)
-
-
-def _kept(outcome: Outcome, wanted: np.ndarray | None) -> np.ndarray:
-    kept = np.ones(outcome.count, bool) if wanted is None else wanted.copy()
-    kept[outcome.skipped] = False
-    return kept
-
-
-def pack_images(
-    source: Source, out: Path, size: Size, channels: int, progress: Progress, settings: DataSettings = AUTOMATIC
-) -> Dataset:
-    """Decode a set into the .npy file `out`."""
-    outcome = decode_into(out, source, Frame.of(size, channels, settings), settings, progress)
-    _report(source.account, outcome)
-    return _samples(source, read_array(out), _kept(outcome, None), _labels(source, lambda: outcome.count, "", settings))
-
-
-@dataclass
-class ImageLoader:
-    """Turns any source into samples of one size."""
-
-    size: Size
-    channels: int
-    cache: Path
-    progress: Progress
-    settings: DataSettings = AUTOMATIC
-
-    @property
-    def _frame(self) -> Frame:
-        return Frame.of(self.size, self.channels, self.settings)
-
-    def images(self, source: Source, labels_for: str = "") -> Dataset:
-        """`labels_for` names the setting that needs labels, if one does. Images without one are then left out."""
-        if not labels_for:
-            return self._decoded(source, None, None)[0]
-        labels = _labels(source, lambda: len(source), labels_for, self.settings)
-        wanted = None if labels is None else _leave_out(source, labels.present, "label", self.settings)
-        return self._decoded(source, wanted, labels)[0]
-
-    def captioned(self, source: Source, encoder: str) -> Dataset:
-        captions = source.captions() or []
-        if not any(captions):
-            raise UserError(
-                f"no image in {source.path} has a caption. Captions come from a .txt beside each picture or in a text/ "
-                "folder beside images/ (give the folder that holds both), a metadata.csv or metadata.jsonl with "
-                'file_name and text, or a column or array called "text"; data.caption_key names another'
-            )
-        wanted = _leave_out(source, np.array([bool(texts) for texts in captions]), "caption", self.settings)
-        samples, kept = self._decoded(source, wanted, None)
-        captions = list(itertools.compress(captions, kept))
-        counts = np.array([len(texts) for texts in captions])
-        texts = list(itertools.chain.from_iterable(captions))
-        samples.conditions = samples.embeddings = cached_embeddings(texts, encoder, self.cache)
-        samples.columns["captions"] = np.stack([counts.cumsum() - counts, counts], axis=1)
-        samples.digests["captions"] = lambda: hashlib.sha256(json.dumps([texts, counts.tolist()]).encode()).hexdigest()
-        return samples
-
-    def _decoded(self, source: Source, wanted: np.ndarray | None, labels: Labels | None) -> tuple[Dataset, np.ndarray]:
-        """The samples, and the mask of the source's images that are among them."""
-        packed = _already_packed(source, self._frame, self.settings, self.cache) if wanted is None else None
-        if packed is None:
-            array, outcome = self._through_cache(source, wanted)
-            kept = _kept(outcome, wanted)
-        else:
-            array, kept = packed, np.ones(len(packed), bool)
-        samples = _samples(source, array, kept, labels or _labels(source, lambda: len(kept), "", self.settings))
-        if packed is None:
-            samples.digests["images"] = lambda: outcome.digest
-        else:
-            samples.digests["images"] = lambda: mapped_digest(array, source.path, self.cache)
-        return samples, kept
-
-    def _through_cache(self, source: Source, wanted: np.ndarray | None) -> tuple[np.ndarray, Outcome]:
-        left_out = [] if wanted is None else np.flatnonzero(~wanted).tolist()
-        choices = (DECODER_VERSION, self._frame, self.settings.range, self.settings.legacy, left_out)
-        pixels = self.cache / "decoded" / f"{cache_key(itertools.chain(choices, source.version()))}.npy"
-
-        def decode() -> dict[str, object]:
-            outcome = decode_into(pixels, source, self._frame, self.settings, self.progress, wanted)
-            outcome.digest = array_digest(read_array(pixels))
-            return asdict(outcome)
-
-        def still_holds(record: dict[str, Any]) -> bool:
-            return are_still_unreadable(source, record["skipped"], self._frame)
-
-        outcome = Outcome(**made_once(pixels, decode, still_holds))
-        tried = outcome.count - len(left_out)
-        check_skipped(len(outcome.skipped), tried, self.settings.max_skipped, "cannot be read", outcome.reasons)
-        _report(source.account, outcome, f"; {pixels.with_suffix('.json')} lists them")
-        return read_array(pixels), outcome
-
-
-def load_images(
-    path: Path, size: Size, channels: int, cache: Path, progress: Progress, *, settings: DataSettings = AUTOMATIC
-) -> Dataset:
-    """`size` is a square's side, or (height, width). `settings` give the fit and the filter."""
-    source = find_source(path, settings=settings, cache=cache)
-    return ImageLoader(size, channels, cache, progress, settings).images(source)
-
-
-def load_like(path: Path, data: DataSettings, progress: Progress) -> Dataset:
-    """Pictures other than a run's own set, brought to its size and channels as that set was."""
-    settings = data.for_other_files()
-    return load_images(path, data.size, data.channels, cache_folder(data.cache), progress, settings=settings)
 
 
 def load_dataset(
@@ -249,27 +44,28 @@ def load_dataset(
     encoder: str | None = None,
     progress: Progress = no_progress,
 ) -> Dataset:
-    from fastmcl.data.real_set import came_from_python, located
+    """The images or the `points` at `path`, which by default is the settings' own path or built-in dataset.
 
+    `labels_for` names the setting that needs labels, if one does, and `encoder` asks for captions and embeds them.
+    Samples that lack what is asked for are left out.
+    """
     cache, path = cache_folder(settings.cache), path or settings.path
     if points and settings.mirror:
         raise UserError("data.mirror flips images, and this run takes points")
     if points and not path and is_ring(settings):
         return Dataset({"points": ring_points()})
-    path = located(str(path), settings) if path else downloaded(settings.dataset, cache)
-    own = settings
-    if came_from_python(path, settings):
+    path = _located(path, settings) if path else downloaded(settings.dataset, cache)
+    reading, spec = settings, ResizeSpec.of(settings)
+    if _came_from_python(path):
         if encoder is not None:
             raise UserError("captions are read from files, not from a Dataset or an array; give the data as a path")
-        own = DataSettings(fit=settings.fit, resample=settings.resample, legacy=settings.legacy)
-    if points:
-        return load_points(path, cache, settings=own, labels_for=labels_for)
-    source = find_source(path, settings=own, cache=cache)
-    loader = ImageLoader(settings.size, 1 if settings.stack_channels else settings.channels, cache, progress, own)
-    if settings.stack_channels:
-        dataset = stacked(loader.images(source, "data.stack_channels"), cache)
+        # The user's settings applied as it was stored, and must not apply twice.
+        reading = DataSettings(cache=settings.cache, legacy=settings.legacy)
+    reader = open_reader(path, reading, points)
+    if settings.stack_channels and not points:
+        dataset = stacked(_read(reader, replace(spec, channels=1), "data.stack_channels", None, progress), cache)
     else:
-        dataset = loader.images(source, labels_for) if encoder is None else loader.captioned(source, encoder)
+        dataset = _read(reader, spec, labels_for, encoder, progress)
     return dataset.with_mirror_images() if settings.mirror else dataset
 
 
@@ -297,19 +93,243 @@ class Loader:
         return self.load(self.config.data.target)
 
 
-def check_paths(settings: DataSettings) -> None:
-    from fastmcl.data import real_set
+def pack_images(settings: DataSettings, path: Path, out: Path, progress: Progress) -> Dataset:
+    """Decode the images at `path` into the .npy file `out`, and not into the cache."""
+    reader = open_reader(path, settings)
+    outcome = Packer(reader, ResizeSpec.of(settings), progress).save(out)
+    outcome.add_to(reader.report)
+    dataset = Dataset({"images": read_npy(out)}, report=reader.report)
+    return _with_labels(dataset, _labels(reader, outcome.count), outcome.kept(None))
 
-    real_set.check_paths(settings)
+
+def _read(reader: Reader, spec: ResizeSpec, labels_for: str, encoder: str | None, progress: Progress) -> Dataset:
+    labels, captions, wanted = None, [], None
+    if labels_for and (labels := _labels(reader, len(reader), labels_for)):
+        wanted = _without_lacking(reader, wanted, labels.present, "label")
+    if encoder is not None:
+        captions = _captions(reader)
+        wanted = _without_lacking(reader, wanted, np.array([bool(texts) for texts in captions]), "caption")
+    dataset, kept = _points(reader, wanted) if reader.files.points else _images(reader, spec, wanted, progress)
+    dataset.report = reader.report
+    if names := reader.names():
+        dataset.columns["names"] = np.array(names, object)[kept]
+    if encoder is not None:
+        _add_captions(dataset, list(itertools.compress(captions, kept)), encoder, reader.cache)
+    return _with_labels(dataset, labels or _labels(reader, len(kept)), kept)
 
 
-def store_dataset(*arguments: Any, **options: Any) -> tuple[Path, Account]:
-    from fastmcl.data import datasets
+def _without_lacking(reader: Reader, wanted: np.ndarray | None, present: np.ndarray, lack: str) -> np.ndarray | None:
+    """The mask `wanted`, in which None stands for all, less the samples that lack a label or a caption."""
+    if present.all():
+        return wanted
+    names = reader.names()
+    reasons = [f"{names[row] if names else f'row {row}'}: it has no {lack}" for row in np.flatnonzero(~present)]
+    check_skipped(reasons, len(present), reader.settings.max_skipped, f"have no {lack}")
+    reader.report.skip(reasons)
+    return present if wanted is None else wanted & present
 
-    return datasets.store_dataset(*arguments, **options)
+
+def _unless_faulty(read: Callable[[], Labels | None], needed_by: str, report: LoadReport) -> Labels | None:
+    """Faulty labels stop only a run that needs them."""
+    try:
+        return read()
+    except UserError as fault:
+        if needed_by:
+            raise UserError(f"{needed_by} needs labels, but {fault}") from fault
+        report.warnings.append(f"the labels are not used: {fault}")
+        return None
+
+
+def _labels(reader: Reader, count: int, needed_by: str = "") -> Labels | None:
+    def read() -> Labels | None:
+        if (labels := reader.labels()) and len(labels.values) != count:
+            raise UserError(f"there are {len(labels.values):,} labels in {labels.origin}, for {count:,} samples")
+        return labels.spelt_alike() if labels and reader.rules.names_classes else labels
+
+    labels = _unless_faulty(read, needed_by, reader.report)
+    if needed_by and (labels is None or not labels.present.any()):
+        raise UserError(
+            f"{needed_by} needs labels, and none were found in {reader.path}. They come from sub-folders, a "
+            'dataset.json, or a column or array called "label", as in a metadata.csv; data.label_key names another'
+        )
+    if needed_by and labels and (alike := labels.look_alikes()):
+        reader.report.warnings.append(f"these are taken as different classes: {some(alike)}")
+    return labels
+
+
+def _with_labels(dataset: Dataset, labels: Labels | None, kept: np.ndarray) -> Dataset:
+    if labels is None or not (labels := labels.of_rows(kept)).present.any():
+        return dataset
+    dataset.report.add("classes", labels.describe())
+    return dataset.with_classes(labels.values) if labels.present.all() else dataset
+
+
+def _captions(reader: Reader) -> list[list[str]]:
+    if not any(captions := reader.captions()):
+        raise UserError(
+            f"no image in {reader.path} has a caption. Captions come from a .txt beside each image or in a text/ "
+            "folder beside images/ (give the folder that holds both), a metadata.csv or metadata.jsonl with "
+            'file_name and text, or a column or array called "text"; data.caption_key names another'
+        )
+    return captions
+
+
+def _add_captions(dataset: Dataset, captions: list[list[str]], encoder: str, cache: Path) -> None:
+    counts = np.array([len(texts) for texts in captions])
+    texts = list(itertools.chain.from_iterable(captions))
+    dataset.columns["captions"] = np.stack([counts.cumsum() - counts, counts], axis=1)
+    dataset.conditions = dataset.embeddings = cached_embeddings(texts, encoder, cache)
+    # Of the text, because embeddings differ in the last bits from one machine to the next.
+    digest = hashlib.sha256(json.dumps([texts, counts.tolist()]).encode()).hexdigest()
+    dataset.digests["captions"] = lambda: digest
+
+
+def _whole_file(column: str, array: np.ndarray, cache: Path) -> tuple[Dataset, np.ndarray]:
+    """A dataset that is all the rows of a mapped .npy file."""
+    file = Path(str(cast(np.memmap, array).filename))
+    dataset = Dataset({column: array}, digests={column: lambda: mapped_digest(array, file, cache)})
+    return dataset, np.ones(len(array), bool)
+
+
+def _points(reader: Reader, wanted: np.ndarray | None) -> tuple[Dataset, np.ndarray]:
+    """The dataset, and the mask of the reader's samples that are in it."""
+    points = reader.mapped()
+    if points is not None and points.dtype == np.float32:
+        for _ in reader.points():  # Refuses what is not finite points.
+            pass
+    else:
+        file = reader.cached("decoded", ".npy", DECODER_VERSION, "points")
+        made_once(file, lambda: write_points(reader.points, file, reader.rules.allows_float64))
+        points = read_npy(file)
+    if wanted is None:
+        return _whole_file("points", points, reader.cache)
+    return Dataset({"points": points[wanted]}), wanted
+
+
+def _is_packed(array: np.ndarray, reader: Reader, spec: ResizeSpec) -> bool:
+    """Whether decoding would only copy it."""
+    if array.dtype != np.uint8 or array.shape[1:] != spec.shape or not array.flags.c_contiguous:
+        return False
+    ranges = reader.ranges()
+    if extent := reader.extent():
+        ranges.choose(extent, str(reader.path))
+    if ranges.of("uint8") != BYTES:
+        return False
+    record = reader.cached("decoded", ".json", DECODER_VERSION, "hidden colours")
+    return not (spec.keeps_alpha and made_once(record, lambda: any(map(has_stray_hidden_colour, slices(array)))))
+
+
+def _images(
+    reader: Reader, spec: ResizeSpec, wanted: np.ndarray | None, progress: Progress
+) -> tuple[Dataset, np.ndarray]:
+    """The dataset, and the mask of the reader's samples that are in it."""
+    if wanted is None and (stored := reader.mapped()) is not None and _is_packed(stored, reader, spec):
+        return _whole_file("images", stored, reader.cache)
+    left_out = [] if wanted is None else np.flatnonzero(~wanted).tolist()
+    file = reader.cached("decoded", ".npy", DECODER_VERSION, spec, reader.settings.range, left_out)
+
+    def decode() -> dict[str, Any]:
+        outcome = Packer(reader, spec, progress).save(file, wanted)
+        return asdict(replace(outcome, digest=array_digest(read_npy(file))))
+
+    outcome = Outcome(**made_once(file, decode, lambda record: are_still_unreadable(reader, record["skipped"], spec)))
+    check_skipped(outcome.reasons, outcome.count - len(left_out), reader.settings.max_skipped, "cannot be read")
+    outcome.add_to(reader.report, f"; {file.with_suffix('.json')} lists them")
+    return Dataset({"images": read_npy(file)}, digests={"images": lambda: outcome.digest}), outcome.kept(wanted)
 
 
 def decode_in_memory(images: Any, settings: DataSettings, progress: Progress) -> tuple[np.ndarray, list[str]]:
-    from fastmcl.data import datasets
+    """Images other than a run's own, as uint8 NHWC that is fitted as its data was; and the warnings."""
+    reader, file = TorchReader(images, settings.for_other_files()), io.BytesIO()
+    Packer(reader, ResizeSpec.of(settings), progress).write(file).add_to(reader.report)
+    file.seek(0)
+    return np.load(file), reader.report.warnings
 
-    return datasets.decode_in_memory(images, settings, progress)
+
+def store_dataset(
+    given: Any, settings: DataSettings, points: bool, labels_for: str, progress: Progress
+) -> tuple[Path, LoadReport]:
+    """Read data that was given in Python into a .npy file in the cache, whose folder is named by its content.
+
+    From then on it is a file like any other, so resuming, scoring and the commands need only its path.
+    """
+    reader, stored, skipped = TorchReader(given, settings), _stored_datasets(settings), []
+    with explaining("write", stored):
+        stored.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=stored, prefix=".reading-")
+    reader.report.add("given", f"{len(reader):,} items of {reader.path}, read once into the cache")
+    with scratch:
+        samples = Path(scratch.name, "points.npy" if points else "images.npy")
+        if points:
+            write_points(reader.points, samples, reader.rules.allows_float64)
+        else:
+            outcome = Packer(reader, ResizeSpec.of(settings), progress).save(samples)
+            outcome.add_to(reader.report)
+            skipped = outcome.skipped
+        labels = _unless_faulty(lambda: reader.all_labels(skipped, bool(labels_for)), labels_for, reader.report)
+        digest = array_digest(read_npy(samples))
+        folder = stored / cache_key([digest, labels and array_digest(labels.values)])
+        with explaining("write", folder):
+            if not (folder / samples.name).exists():
+                folder.mkdir(exist_ok=True)
+                if labels is not None:
+                    np.save(samples.with_name("labels.npy"), labels.values)
+                    samples.with_name("labels.npy").replace(folder / "labels.npy")
+                samples.replace(folder / samples.name)  # Last, since it marks the folder as whole.
+    remember_digest(folder / samples.name, reader.cache, digest)
+    return folder / samples.name, reader.report
+
+
+def _stored_datasets(settings: DataSettings) -> Path:
+    return cache_folder(settings.cache).resolve() / "datasets"
+
+
+def _came_from_python(path: Path) -> bool:
+    """By its name alone, since the cache may have moved."""
+    return re.fullmatch(r"datasets/[0-9a-f]{32}/(images|points)\.npy", "/".join(path.parts[-3:])) is not None
+
+
+def _located(path: str | Path, settings: DataSettings) -> Path:
+    """Data from Python is named by its content, so a copy in the present cache is the same data."""
+    named = Path(path)
+    in_cache = _stored_datasets(settings).joinpath(*named.parts[-2:])
+    return in_cache if _came_from_python(named) and in_cache.exists() else named
+
+
+def check_paths(settings: DataSettings) -> None:
+    for path in (settings.path, settings.target):
+        if path and not _located(path, settings).exists():
+            advice = "; it came from Python, so give `data=` again" if _came_from_python(Path(path)) else ""
+            raise UserError(f"the data path {path} does not exist{advice}")
+
+
+# ALIAS: everything from here to the end.
+from fastmcl.data.arrays import spread  # noqa: E402, F401
+
+
+class Samples(Dataset):  # ALIAS
+    def __new__(cls, array, read_classes=lambda: None, notes=(), names=(), conditions=None, caption_spans=None):  # type: ignore
+        dataset = Dataset({"points" if array.ndim == 2 else "images": array}, conditions=conditions)
+        dataset.columns |= {"names": np.array(names, object)} if names else {}
+        dataset.columns |= {} if caption_spans is None else {"captions": caption_spans}
+        return dataset if read_classes() is None else dataset.with_classes(read_classes())
+
+
+def load_images(path, size, channels, cache, progress, settings=DataSettings()):  # type: ignore  # noqa: B008
+    changes = {"size": size, "channels": channels, "cache": str(cache)}
+    return load_dataset(settings.model_copy(update=changes), path, progress=progress)
+
+
+def load_like(path, data, progress):  # type: ignore
+    return load_dataset(data.for_other_files(), path, progress=progress)
+
+
+def load_points(path, settings):  # type: ignore
+    return load_dataset(settings, path, points=True)
+
+
+def ImageLoader(size, channels, cache, progress):  # type: ignore
+    from types import SimpleNamespace
+
+    settings = DataSettings(size=size, channels=channels, cache=str(cache))
+    return SimpleNamespace(captioned=lambda reader, encoder: load_dataset(settings, reader.path, encoder=encoder))

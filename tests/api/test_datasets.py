@@ -12,9 +12,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import fastmcl
 from fastmcl.config.data import DataSettings
-from fastmcl.data.datasets import decode_in_memory, store_dataset
-from fastmcl.data.load import load_images, load_like
-from fastmcl.tasks.samples import load_samples
+from fastmcl.data.load import decode_in_memory, load_dataset, store_dataset
+from fastmcl.tasks.real_data import load_real_data
+from helpers.data_files import classes_of
 
 CHW = torch.tensor(IMAGES).permute(0, 3, 1, 2)
 PICTURES = [Image.fromarray(image[..., 0]) for image in IMAGES]
@@ -33,35 +33,35 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_pixels_and_labels(form):
     data, has_labels = FORMS[form]
-    samples = load_samples(train(ONE_STEP, data).config)
+    samples = load_real_data(train(ONE_STEP, data).config)
     assert np.array_equal(samples.array, IMAGES)
-    assert np.array_equal(samples.read_labels(), LABELS) if has_labels else samples.read_labels() is None
+    assert np.array_equal(samples.labels, LABELS) if has_labels else samples.labels is None
 
 
-def test_pictures_of_several_sizes_come_with_labels():
-    pictures = [picture.resize((8 + index, 8)) for index, picture in enumerate(PICTURES)]
-    assert np.array_equal(load_samples(train(ONE_STEP, (pictures, LABELS)).config).read_labels(), LABELS)
+def test_images_of_several_sizes_come_with_labels():
+    images = [image.resize((8 + index, 8)) for index, image in enumerate(PICTURES)]
+    assert np.array_equal(load_real_data(train(ONE_STEP, (images, LABELS)).config).labels, LABELS)
 
 
 def test_points_may_be_lists(monkeypatch):
     monkeypatch.setattr("fastmcl.training.previews.sheet", lambda *_: b"")
     points = [[float(index), -1.0] for index in range(24)]
     for data in (points, list(zip(points, LABELS, strict=True))):
-        samples = load_samples(train({"model.kind": "points", "train.steps": 1}, data).config)
+        samples = load_real_data(train({"model.kind": "points", "train.steps": 1}, data).config)
         assert samples.array.tolist() == points
-    assert np.array_equal(samples.read_labels(), LABELS)
+    assert np.array_equal(samples.labels, LABELS)
 
 
 def test_a_stated_range_is_applied_once():
     run = train(ONE_STEP | {"data.range": [0, 200]}, torch.full((8, 1, 8, 8), 80.0))
-    assert (load_samples(run.config).array == 102).all()
+    assert (load_real_data(run.config).array == 102).all()
 
 
 def image_folder(mean):
     datasets, transforms = (pytest.importorskip(f"torchvision.{name}") for name in ("datasets", "transforms"))
-    for index, (picture, label) in enumerate(zip(PICTURES, LABELS, strict=True)):
+    for index, (image, label) in enumerate(zip(PICTURES, LABELS, strict=True)):
         Path(f"folder/{label}").mkdir(parents=True, exist_ok=True)
-        picture.save(f"folder/{label}/{index}.png")
+        image.save(f"folder/{label}/{index}.png")
     steps = [transforms.RandomResizedCrop(8), transforms.ToTensor(), transforms.Normalize(mean, [0.5] * 3)]
     return datasets.ImageFolder("folder", transforms.Compose(steps))
 
@@ -124,15 +124,15 @@ class Named(TensorDataset):
 def stored(data, **settings):
     reading = {"size": 8, "channels": 1} | settings
     path, _ = store_dataset(data, DataSettings(**reading), False, "", lambda done, total: None)
-    return load_images(path, 8, reading["channels"], Path("cache"), lambda done, total: None)
+    return load_dataset(DataSettings(size=8, channels=reading["channels"], cache="cache"), path)
 
 
 def test_a_datasets_classes_are_its_names():
     joined = Subset(ConcatDataset([Named(["dog", "cat"]), Named(["ant", "dog"])]), [0, 1, 4, 5])
-    assert stored(joined).read_classes().tolist() == ["dog", "cat", "ant", "dog"]
-    assert stored(joined, legacy=True).read_classes().tolist() == [0, 1, 0, 1]
-    assert stored(Named(["dog", "cat"])).read_classes().tolist() == ["dog", "cat", "cat", "cat"]
-    assert stored(Subset(Named(["dog", "cat"]), [3, 0])).read_classes().tolist() == ["cat", "dog"]
+    assert classes_of(stored(joined)).tolist() == ["dog", "cat", "ant", "dog"]
+    assert classes_of(stored(joined, legacy=True)).tolist() == [0, 1, 0, 1]
+    assert classes_of(stored(Named(["dog", "cat"]))).tolist() == ["dog", "cat", "cat", "cat"]
+    assert classes_of(stored(Subset(Named(["dog", "cat"]), [3, 0]))).tolist() == ["cat", "dog"]
     assert stored(Named(["0 - zero", "1 - one"])).class_names() == ("0", "1")
 
 
@@ -143,7 +143,7 @@ def test_a_pil_image_is_turned_as_its_file_is(suffix, orientation):
     exif[274] = orientation
     PICTURES[0].save(path := Path(f"a.{suffix}"), exif=exif)
     settings = DataSettings(size=8, channels=1)
-    by_path = load_like(path, settings, lambda done, total: None).array
+    by_path = load_dataset(settings, path).array
     with Image.open(path) as image:
         assert np.array_equal(stored([image]).array, by_path)
         assert np.array_equal(decode_in_memory([image], settings, lambda done, total: None)[0], by_path)

@@ -9,11 +9,11 @@ import torch
 from api.running import resume, train
 
 import fastmcl
-from fastmcl.data.shapes import point_units
+from fastmcl.data.normalise import point_units
 from fastmcl.inference.trained import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder
-from fastmcl.tasks.samples import load_samples
+from fastmcl.tasks.real_data import load_real_data
 from helpers.engines import assert_same_tensors
 
 LABELS = np.arange(200) % 4
@@ -66,7 +66,7 @@ def test_scores_and_heads_do_not_depend_on_the_sets_units(runs):
 
 def test_a_released_run_resumes_in_the_units_that_it_learnt_in():
     released = Checkpoint.load(RELEASED_RING)
-    points = load_samples(released.config).array * SCALE
+    points = load_real_data(released.config).array * SCALE
     np.save("points.npy", points)
     # Format 1 saw its points as they were. Only the fingerprint changes here, to one of points that are not standard.
     on_points = train({"model.kind": "mlp", "train.steps": 1}, "points.npy", "ring").checkpoint

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from fastmcl.config_files import build_config
-from fastmcl.tasks.samples import load_samples
+from fastmcl.config.resolve import build_config
+from fastmcl.tasks.real_data import load_real_data
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def load():
 
     def samples(path, run=None, **data):
         settings = {"data.path": str(path), "data.size": 16, "train.batch": 1, "train.latent_batch": 1}
-        return load_samples(
+        return load_real_data(
             build_config(settings | {f"data.{key}": value for key, value in data.items()} | (run or {}))
         )
 
@@ -22,7 +22,7 @@ def load():
 
 @pytest.fixture
 def write():
-    """Writes files in a folder: an array as a picture, and text or bytes as they are."""
+    """Writes files in a folder: an array as an image, and text or bytes as they are."""
 
     def files(contents, folder="set"):
         for name, content in dict(contents).items():

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from fastmcl.config_files import build_config
+from fastmcl.config.resolve import build_config
 from fastmcl.data import cache
 from fastmcl.data.old_runs import is_same_data
-from fastmcl.tasks.samples import fingerprint, load_samples
+from fastmcl.tasks.real_data import fingerprint, load_real_data
 
 COUNT = 2100
 UNSAMPLED = 1
@@ -30,7 +30,7 @@ def arrays():
 
 def loaded(settings):
     config = build_config({"data.path": "images.npy", "data.channels": 1, "train.latent_batch": 64} | settings)
-    samples = load_samples(config)
+    samples = load_real_data(config)
     return fingerprint(config, samples), samples
 
 

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fastmcl.config.data import DataSettings
 from fastmcl.data import sentences
-from fastmcl.data.sources import find_source
+from fastmcl.data.readers.detect import open_reader
 from fastmcl.errors import UserError
 from helpers.commands import blobs
-from helpers.data_files import png, write_parquet, write_tar
+from helpers.data_files import classes_of, png, write_parquet, write_tar
 
 IMAGES, LABELS = blobs(6, 32, 3, classes=2)
 TEXTS = [f"größe {index}" for index in range(6)]
@@ -78,7 +79,7 @@ def encoded_hdf5():
     return "a.hdf5"
 
 
-def npy_pictures():
+def npy_images():
     Path("set").mkdir()
     for row, image in enumerate(IMAGES):
         np.save(f"set/{row}.npy", [image, image.transpose(2, 0, 1) / 255, image[None]][row % 3])
@@ -86,16 +87,16 @@ def npy_pictures():
     return "set"
 
 
-FORMS = [hugging_face, plain_parquet, webdataset, compressed_webdataset, plain_tar, hdf5, encoded_hdf5, npy_pictures]
+FORMS = [hugging_face, plain_parquet, webdataset, compressed_webdataset, plain_tar, hdf5, encoded_hdf5, npy_images]
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_pictures_labels_and_captions(load, hashed_words, form):
+def test_images_labels_and_captions(load, hashed_words, form):
     path = form()
     samples = load(path, TEXT_RUN, size=32)
-    assert np.array_equal(samples.array, IMAGES) and samples.read_labels().tolist() == LABELS.tolist()
+    assert np.array_equal(samples.array, IMAGES) and samples.labels.tolist() == LABELS.tolist()
     assert np.array_equal(samples.conditions, sentences.embed(TEXTS, ""))
-    assert find_source(Path(path)).sample_shape() == (32, 32, 3)
+    assert open_reader(Path(path), DataSettings()).sample_shape() == (32, 32, 3)
 
 
 def test_heic_is_read_upright(load):
@@ -115,14 +116,14 @@ def test_parquet_names_its_classes_and_its_gaps(load):
     images = [{"bytes": png(image), "path": "a.png"} for image in IMAGES[:4]] + [{"bytes": None, "path": None}]
     write_parquet("a.parquet", ["dog", "cat"], image=images, label=[0, -1, 1, 1, 0])
     samples = load("a.parquet", {"model.conditional": True}, size=32)
-    assert np.array_equal(samples.array, IMAGES[[0, 2, 3]]) and samples.read_classes().tolist() == ["dog", "cat", "cat"]
-    assert samples.notes == [
+    assert np.array_equal(samples.array, IMAGES[[0, 2, 3]]) and classes_of(samples).tolist() == ["dog", "cat", "cat"]
+    assert samples.report.warnings == [
         "skipped row 1: it has no label",
-        "skipped a.parquet row 4: the row does not hold the picture's bytes",
+        "skipped a.parquet row 4: the row does not hold the image's bytes",
     ]
 
 
-def test_two_pictures_a_sample_need_a_choice(load):
+def test_two_images_a_sample_need_a_choice(load):
     photos, masks = list(map(png, IMAGES[:3])), list(map(png, IMAGES[3:]))
     write_tar("a.tar", {f"{i}.png": photos[i] for i in range(3)} | {f"{i}.mask.png": masks[i] for i in range(3)})
     write_parquet("a.parquet", photo=photos, mask=masks)
@@ -161,12 +162,12 @@ def test_a_cached_tar_is_not_opened_again(load, monkeypatch):
     first = load(compressed_webdataset())
     monkeypatch.setattr(tarfile, "open", None)
     again = load("set")
-    assert np.array_equal(again.array, first.array) and again.read_labels().tolist() == LABELS.tolist()
+    assert np.array_equal(again.array, first.array) and again.labels.tolist() == LABELS.tolist()
 
 
 @pytest.mark.parametrize("name", ["a.tar.gz", "a.parquet", "a.h5"])
 def test_a_set_is_never_held_in_memory(load, monkeypatch, name):
-    monkeypatch.setattr("fastmcl.data.decode.usable_cores", lambda: 1)
+    monkeypatch.setattr("fastmcl.data.pack.usable_cores", lambda: 1)
     images = np.zeros((400, 256, 256, 3), np.uint8) + np.uint8(9)
     Image.fromarray(images[0]).save(file := io.BytesIO(), "BMP")
     if name == "a.h5":

@@ -1,4 +1,4 @@
-"""Sizes that are not square, the ways of fitting a picture, and transparency."""
+"""Sizes that are not square, the ways of fitting an image, and transparency."""
 
 import io
 import shutil
@@ -12,12 +12,10 @@ import torch
 from PIL import Image
 
 from fastmcl.config.data import DataSettings
-from fastmcl.data.cache import cache_folder
-from fastmcl.data.datasets import store_dataset
-from fastmcl.data.frame import Frame, can_frame_together, framed_together
-from fastmcl.data.load import load_images, load_like
-from fastmcl.data.pictures import decode_picture
-from fastmcl.data.ranges import Ranges
+from fastmcl.data.images.decode import decode_image
+from fastmcl.data.images.resize import ResizeSpec, can_resize_together, resize_together
+from fastmcl.data.images.value_range import Ranges
+from fastmcl.data.load import load_dataset, store_dataset
 
 WIDE = np.random.default_rng(0).integers(1, 255, (16, 32, 3), np.uint8)
 CLEAR = (128, 128, 128, 0)
@@ -27,10 +25,10 @@ def quiet(done, total):
     pass
 
 
-def decoded(image, *frame, format="PNG", **options):
+def decoded(image, *spec, format="PNG", **options):
     file = io.BytesIO()
     (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(file, format, **options)
-    return decode_picture(file, Frame(*frame), Ranges()).pixels
+    return decode_image(file, ResizeSpec(*spec), Ranges()).pixels
 
 
 def with_alpha(pixels, alpha=255):
@@ -49,7 +47,7 @@ def test_a_crop_keeps_the_middle_of_either_side():
     assert np.array_equal(decoded(WIDE.repeat(3, 0).repeat(3, 1), 16, 24, 3, "crop", "nearest"), WIDE[:, 4:28])
 
 
-def test_padding_is_black_or_clear_and_white_round_a_picture_laid_on_white():
+def test_padding_is_black_or_clear_and_white_round_an_image_laid_on_white():
     bars = ((8, 8), (0, 0), (0, 0))
     assert np.array_equal(decoded(WIDE, 32, 32, 3, "pad"), np.pad(WIDE, bars))
     assert np.array_equal(decoded(WIDE[..., 0], 16, 40, 1, "pad")[..., 0], np.pad(WIDE[..., 0], ((0, 0), (4, 4))))
@@ -78,9 +76,9 @@ def test_the_colour_under_clear_pixels_is_never_seen(resample, side):
     assert (green[shows, :3] == (200, 30, 30)).all() and (green[~shows] == CLEAR).all()
 
 
-def test_an_opaque_picture_has_the_colours_that_three_channels_give_it():
-    for picture in (WIDE, WIDE[..., 0], with_alpha(WIDE)):
-        assert np.array_equal(decoded(picture, 12, 20, 4), with_alpha(decoded(picture, 12, 20, 3)))
+def test_an_opaque_image_has_the_colours_that_three_channels_give_it():
+    for image in (WIDE, WIDE[..., 0], with_alpha(WIDE)):
+        assert np.array_equal(decoded(image, 12, 20, 4), with_alpha(decoded(image, 12, 20, 3)))
 
 
 def test_every_way_of_storing_transparency_is_kept():
@@ -96,7 +94,7 @@ def test_every_way_of_storing_transparency_is_kept():
         decoded(np.dstack([grey] * 3), 2, 2, 4, transparency=(20, 20, 20)),
         decoded(np.dstack([grey, expected[..., 3]]), 2, 2, 4),
         decoded(expected, 2, 2, 4, format="WEBP", lossless=True),
-        decode_picture(expected / 255, Frame(2, 2, 4), Ranges()).pixels,
+        decode_image(expected / 255, ResizeSpec(2, 2, 4), Ranges()).pixels,
     ):
         assert np.array_equal(stored, expected)
 
@@ -108,7 +106,7 @@ def test_a_clear_colour_of_twelve_bits_is_kept():
     row = b"\0" + struct.pack(">6H", 4095, 0, 0, 4094, 0, 0)
     file = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", 2, 1, 16, 2, 0, 0, 0))
     file += chunk(b"tRNS", row[1:7]) + chunk(b"IDAT", zlib.compress(row)) + chunk(b"IEND", b"")
-    pixels = decode_picture(io.BytesIO(file), Frame(1, 2, 4), Ranges((0, 4095))).pixels
+    pixels = decode_image(io.BytesIO(file), ResizeSpec(1, 2, 4), Ranges((0, 4095))).pixels
     assert pixels.tolist() == [[[*CLEAR], [255, 0, 0, 255]]]
 
 
@@ -136,13 +134,13 @@ def test_every_form_of_data_is_fitted_alike(fastmcl, load, write):
         paths.append(store_dataset(given, DataSettings(**data), False, "", quiet)[0])
     for path in paths:
         assert np.array_equal(load(path, **data).array, expected), path
-    assert np.array_equal(load_like(Path("set"), DataSettings(**data, split="test"), quiet).array, expected)
+    assert np.array_equal(load_dataset(DataSettings(**data, split="test").for_other_files(), "set").array, expected)
 
 
 def test_an_array_is_mapped_only_if_it_hides_no_colours():
     def loaded(hidden):
         np.save(path := Path(f"{hidden[0]}.npy"), red_square_over(hidden)[None])
-        array = load_images(path, 64, 4, cache_folder(), quiet).array
+        array = load_dataset(DataSettings(size=64, channels=4), path).array
         assert np.array_equal(array[0], red_square_over(CLEAR[:3]))
         return Path(array.filename).name
 
@@ -151,10 +149,10 @@ def test_an_array_is_mapped_only_if_it_hides_no_colours():
 
 def test_the_account_says_what_the_crop_discards_and_what_to_set(load, write):
     def said(**data):
-        return [line for line in load("set", **data).account if line.startswith("crop")]
+        return [line for line in load("set", **data).report.lines if line.startswith("crop")]
 
     write({"film.png": np.zeros((90, 160), np.uint8)})
-    advice = 'of the average picture; data.fit = "pad" or "stretch" keeps it all'
+    advice = 'of the average image; data.fit = "pad" or "stretch" keeps it all'
     wider = "data.size = [36, 64], if the model takes it, keeps 100%"
     assert said(size=64) == [f"crop    discards 44% {advice}, and {wider}"]
     assert said(size=[36, 64]) == said(size=64, fit="pad") == []
@@ -185,10 +183,10 @@ def test_small_images_are_fitted_together_exactly_as_one_by_one(fit):
     sizes = [(28, 28, 32, 32), (20, 32, 20, 20), (9, 9, 9, 9), *rng.integers(1, 65, (30, 4)).tolist()]
     for height, width, *target in sizes:
         images = rng.integers(0, 256, (3, rng.choice([1, 3]), height, width), np.uint8).transpose(0, 2, 3, 1)
-        frame, changes = Frame(*target, rng.choice([1, 3]), fit), []
-        if not can_frame_together(images.shape[1:], frame):
+        spec, changes = ResizeSpec(*target, rng.choice([1, 3]), fit), []
+        if not can_resize_together(images.shape[1:], spec):
             assert (height, width, *target) not in sizes[:3]
             continue
-        each = [decode_picture(image, frame, Ranges()) for image in images]
-        assert np.array_equal(framed_together(images, frame, changes), [one.pixels for one in each])
+        each = [decode_image(image, spec, Ranges()) for image in images]
+        assert np.array_equal(resize_together(images, spec, changes), [one.pixels for one in each])
         assert changes == each[0].changes

@@ -49,7 +49,7 @@ def test_arrays_of_labels(load, labels):
     ],
     ids=["numbers", "floats", "names", "jsonl", "dataset.json from Windows", "one-hot", "cls", "json"],
 )  # fmt: skip
-def test_labels_beside_pictures(load, write, files, classes):
+def test_labels_beside_images(load, write, files, classes):
     write(FLAT | files)
     samples = load("set", CONDITIONAL)
     assert samples.conditions.tolist() == LABELS.tolist() and samples.class_names() == classes
@@ -77,20 +77,20 @@ def test_faulty_labels_stop_only_a_run_that_needs_them(load, write, fault, cause
     else:
         np.savez(path, images=IMAGES, labels=fault)
     samples = load(path)
-    assert np.array_equal(samples.array, IMAGES) and samples.read_labels() is None
-    assert [note.partition(":")[0] for note in samples.notes] == ["the labels are not used"]
+    assert np.array_equal(samples.array, IMAGES) and samples.labels is None
+    assert [note.partition(":")[0] for note in samples.report.warnings] == ["the labels are not used"]
     with pytest.raises(UserError, match=f"train.assign_by_label needs labels, but .*{cause}"):
         load(path, {"train.assign_by_label": True})
 
 
-def test_a_stray_picture_is_left_out_only_of_a_run_that_needs_labels(load, write):
+def test_a_stray_image_is_left_out_only_of_a_run_that_needs_labels(load, write):
     write(zip(["a/cat/1.png", "a/cover.png", "a/dog/1.png", "a/dog/2.png"], IMAGES, strict=True))
     samples = load("set", CONDITIONAL)
     assert np.array_equal(samples.array, IMAGES[[0, 2, 3]]) and samples.conditions.tolist() == [0, 1, 1]
-    assert samples.notes == ["skipped a/cover.png: it has no label"]
+    assert samples.report.warnings == ["skipped a/cover.png: it has no label"]
     samples = load("set")
-    assert np.array_equal(samples.array, IMAGES) and samples.read_labels() is None
-    assert samples.account[-1] == "classes 2 from the sub-folders: cat (1), dog (2); 1 without a label"
+    assert np.array_equal(samples.array, IMAGES) and samples.labels is None
+    assert samples.report.lines[-1] == "classes 2 from the sub-folders: cat (1), dog (2); 1 without a label"
 
 
 def test_a_table_that_disagrees_with_the_folders_needs_a_choice(load, write):

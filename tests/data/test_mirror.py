@@ -35,7 +35,7 @@ def test_classes_captions_and_both_domains_are_mirrored(load, write, hashed_word
     assert np.array_equal(samples.array, BOTH) and samples.conditions.tolist() == [0, 0, 1] * 2
     assert samples.digest() != samples.unmirrored.digest() == load("set", size=32).digest()
     captioned = load("set", {"model.kind": "stackgan"}, size=32, mirror=True)
-    assert np.array_equal(captioned.array, BOTH) and captioned.caption_spans[:, 0].tolist() == [0, 1, 2] * 2
+    assert np.array_equal(captioned.array, BOTH) and captioned.columns["captions"][:, 0].tolist() == [0, 1, 2] * 2
     np.save("target.npy", 255 - IMAGES)
     translation = load("set", {"model.kind": "drit"}, size=32, mirror=True, target="target.npy")
     assert np.array_equal(translation.conditions, BOTH) and np.array_equal(translation.array, 255 - BOTH)

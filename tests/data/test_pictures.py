@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastmcl.data.frame import Frame
-from fastmcl.data.picture_formats import UnreadablePicture
-from fastmcl.data.pictures import decode_picture
-from fastmcl.data.ranges import Ranges
+from fastmcl.data.images.decode import UnreadableImage, decode_image
+from fastmcl.data.images.resize import ResizeSpec
+from fastmcl.data.images.value_range import Ranges
 
 QUARTERS = np.array([[[250, 10, 10], [10, 250, 10]], [[10, 10, 250], [240, 240, 10]]], np.uint8)
 PICTURE = QUARTERS.repeat(16, 0).repeat(16, 1)
@@ -18,7 +17,7 @@ PICTURE = QUARTERS.repeat(16, 0).repeat(16, 1)
 def decoded(image, format="PNG", size=32, channels=3, **options):
     file = io.BytesIO()
     (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(file, format, **options)
-    return decode_picture(file, Frame(size, size, channels), Ranges()).pixels.astype(int)
+    return decode_image(file, ResizeSpec(size, size, channels), Ranges()).pixels.astype(int)
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP", "JPEG"])
@@ -59,10 +58,10 @@ def test_the_centre_is_cropped_and_shrunk_with_antialiasing():
 
 
 @pytest.mark.parametrize("side", [9000, 100_000])
-def test_a_huge_picture_is_refused_from_its_header(side):
+def test_a_huge_image_is_refused_from_its_header(side):
     def chunk(name, data):
         return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
 
     header = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
-    with pytest.raises(UnreadablePicture, match="past the limit of 80 megapixels"):
-        decode_picture(io.BytesIO(header + chunk(b"IDAT", b"")), Frame(32, 32, 3), Ranges())
+    with pytest.raises(UnreadableImage, match="past the limit of 80 megapixels"):
+        decode_image(io.BytesIO(header + chunk(b"IDAT", b"")), ResizeSpec(32, 32, 3), Ranges())

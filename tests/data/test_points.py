@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fastmcl.errors import UserError
+from helpers.data_files import classes_of
 
 MLP = {"model.kind": "mlp"}
 POINTS = [[1.5, -2.0], [0.25, 1000.0], [3.0, 4.0]]
@@ -33,7 +34,7 @@ def test_csv_points_as_people_save_them(load, text):
 def test_columns_can_be_chosen(load):
     Path("iris.csv").write_text("length,width,species,note\n1,2,b,x\n3,4,a,y\n")
     samples = load("iris.csv", MLP | {"train.assign_by_label": True}, key="Width, length", label_key="species")
-    assert samples.array.tolist() == [[2, 1], [4, 3]] and samples.read_classes().tolist() == ["b", "a"]
+    assert samples.array.tolist() == [[2, 1], [4, 3]] and classes_of(samples).tolist() == ["b", "a"]
     Path("bare.csv").write_text("1,2,b\n3,4,a\n")
     assert load("bare.csv", MLP, label_key="3").array.tolist() == [[1, 2], [3, 4]]
 
@@ -64,7 +65,7 @@ def test_points_in_hdf5_and_beside_a_plot(load, write):
     with pytest.importorskip("h5py").File("set/a.h5", "w") as file:
         file.update(points=POINTS, labels=[1, 0, 1])
     samples = load("set", MLP)
-    assert samples.array.tolist() == POINTS and samples.read_labels().tolist() == [1, 0, 1]
+    assert samples.array.tolist() == POINTS and samples.labels.tolist() == [1, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_totals_under_the_table_are_not_points(load, text, lines):
     Path("a.csv").write_text(text)
     for samples in (load("a.csv", MLP), load("a.csv", MLP)):
         assert samples.array.tolist() == POINTS
-        assert samples.notes == [f"left out the totals under the table, on line {lines} of a.csv"]
+        assert samples.report.warnings == [f"left out the totals under the table, on line {lines} of a.csv"]
 
 
 def test_a_class_called_average_is_no_total(load):
@@ -102,17 +103,17 @@ def test_a_class_called_average_is_no_total(load):
 
 @pytest.mark.parametrize("count", [7, 8, 9, 12, 13, 30])
 def test_no_row_is_lost_between_slices(load, monkeypatch, count):
-    monkeypatch.setattr("fastmcl.data.csv_files.SLICE_VALUES", 8)
+    monkeypatch.setattr("fastmcl.data.readers.csv.SLICE_VALUES", 8)
     rows = np.c_[np.arange(2 * count).reshape(-1, 2), np.arange(count) % 3]
     np.savetxt("a.csv", [*rows, [*rows[:, :2].sum(0), -1]], "%d", ",", header="x,y,label")
     samples = load("a.csv", MLP)
-    assert np.array_equal(samples.array, rows[:, :2]) and np.array_equal(samples.read_labels(), rows[:, 2])
+    assert np.array_equal(samples.array, rows[:, :2]) and np.array_equal(samples.labels, rows[:, 2])
 
 
 def test_numbered_csv_files_are_joined_by_their_columns_names(load, write):
     write({"part-0.csv": "x,y\n1.5,-2\n", "part-1.csv": "y,x\n1000,0.25\n", "part-3.csv": "x,y\n3,4\n"})
     samples = load("set", MLP)
-    assert samples.array.tolist() == POINTS and samples.notes[0].endswith("lacks 1 of 4 shards: part-2.csv")
+    assert samples.array.tolist() == POINTS and samples.report.warnings[0].endswith("lacks 1 of 4 shards: part-2.csv")
 
 
 @pytest.mark.parametrize("path", ["a.csv", "a.npy", "a.npz"])

@@ -9,20 +9,20 @@ from fastmcl.errors import UserError
 
 RAMP = np.arange(256).reshape(16, 16)
 PAIR = np.stack([RAMP, RAMP // 8])
-"""The dark picture would get another range if it were judged alone."""
+"""The dark image would get another range if it were judged alone."""
 
 
-def save(form, pictures):
+def save(form, images):
     if form == "array":
-        np.save("set.npy", pictures)
+        np.save("set.npy", images)
         return "set.npy"
     Path("set").mkdir()
-    for index, picture in enumerate(pictures):
+    for index, image in enumerate(images):
         if form == "npy":
-            np.save(f"set/{index}.npy", picture)
+            np.save(f"set/{index}.npy", image)
         else:
             colour = form == "colour TIFF"
-            tifffile.imwrite(f"set/{index}.tif", np.dstack([picture] * 3) if colour else picture,
+            tifffile.imwrite(f"set/{index}.tif", np.dstack([image] * 3) if colour else image,
                              photometric="rgb" if colour else None, compression="zlib" if index else None)  # fmt: skip
     return "set"
 
@@ -37,7 +37,13 @@ def test_every_form_has_one_rule_over_the_whole_set(load, form, dtype, black, wh
     values = black + PAIR * (white - black) / 255
     samples = load(save(form, (np.rint(values) if white > 1 else values).astype(dtype)))
     assert np.array_equal(samples.array[..., 1], PAIR)
-    assert sum(f"with {black} as black and {white} as white" in line for line in samples.notes + samples.account) == 1
+    assert (
+        sum(
+            f"with {black} as black and {white} as white" in line
+            for line in samples.report.warnings + samples.report.lines
+        )
+        == 1
+    )
 
 
 @pytest.mark.parametrize("form", ["array", "grey TIFF"])
@@ -46,7 +52,7 @@ def test_overshoot_is_clipped_and_black_stays_black(load, form, white, overshoot
     values = (PAIR * white / 255).astype(np.float32)
     values[0, 0, 0], values[0, -1, -1] = -overshoot, white + overshoot
     samples = load(save(form, values))
-    assert np.array_equal(samples.array[..., 0], PAIR) and "clipped" in samples.notes[0]
+    assert np.array_equal(samples.array[..., 0], PAIR) and "clipped" in samples.report.warnings[0]
 
 
 @pytest.mark.parametrize("form", ["array", "npy", "grey TIFF"])
@@ -69,13 +75,13 @@ def test_a_stated_range_overrules_the_guess_but_leaves_bytes_alone(fastmcl, load
     assert np.array_equal(load("masks.npy", channels=1, range=[0, 1]).array[..., 0], 255 * (PAIR > 99))
 
 
-def test_deep_pictures_keep_their_rows_among_bytes_and_skipped_files(load, write):
+def test_deep_images_keep_their_rows_among_bytes_and_skipped_files(load, write):
     deep = np.rint(RAMP * 4095 / 255).astype(np.uint16)
     write({"0.png": b"", "1.png": RAMP.T.astype(np.uint8), "2.png": deep, "4.png": deep[::-1]})
     Image.fromarray(np.full((16, 16), np.nan, np.float32)).save("set/3.tif")
     samples = load("set", channels=1)
     assert np.array_equal(samples.array[..., 0], [RAMP.T, RAMP, RAMP[::-1]])
-    assert "skipped 3.tif: it holds values that are not finite" in samples.notes
+    assert "skipped 3.tif: it holds values that are not finite" in samples.report.warnings
 
 
 def test_twelve_bit_colour_in_planes(load):

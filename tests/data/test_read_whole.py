@@ -12,11 +12,11 @@ import tifffile
 from PIL import Image
 
 from fastmcl.config.data import DataSettings
-from fastmcl.data.account import Account
-from fastmcl.data.load import load_like
-from fastmcl.data.shards import are_shards, note_missing_shards
+from fastmcl.data.load import load_dataset
+from fastmcl.data.readers.splits import are_shards, note_missing_shards
+from fastmcl.data.report import LoadReport
 from fastmcl.errors import UserError
-from helpers.data_files import png, write_parquet, write_tar
+from helpers.data_files import classes_of, png, write_parquet, write_tar
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 16, 16, 3), np.uint8)
 
@@ -42,8 +42,8 @@ def test_every_page_of_a_tiff_is_an_image_of_its_files_class(load, write, form):
     STACKS[form]("set/b/stack.tif", IMAGES[1:])
     for path in ("set", shutil.make_archive("a", "zip", "set"), shutil.make_archive("a", "gztar", "set")):
         samples = load(path)
-        assert np.array_equal(samples.array, IMAGES) and not samples.notes
-        assert samples.read_classes().tolist() == list("abbbbb") and samples.names[2] == "b/stack-page2.tif"
+        assert np.array_equal(samples.array, IMAGES) and not samples.report.warnings
+        assert classes_of(samples).tolist() == list("abbbbb") and samples.names[2] == "b/stack-page2.tif"
     assert np.array_equal(load("set", legacy=True).array, IMAGES[:2])
 
 
@@ -51,20 +51,20 @@ def test_a_thumbnail_is_no_page_and_lost_pages_are_named(load):
     with tifffile.TiffWriter("a.tif") as file:
         file.write(IMAGES[0, ::2, ::2], subfiletype=1)
         file.write(IMAGES[0])
-    assert np.array_equal(load("a.tif").array, IMAGES[:1]) and not load("a.tif").notes
+    assert np.array_equal(load("a.tif").array, IMAGES[:1]) and not load("a.tif").report.warnings
     save_frames("b.tif", IMAGES)
     with tifffile.TiffFile("b.tif") as file:
         cut = file.pages[4].offset
     os.truncate("b.tif", cut)
     samples = load("b.tif")
     assert np.array_equal(samples.array, IMAGES[:4])
-    assert samples.notes == ["skipped b.tif page 5: this page and any after it cannot be reached"]
+    assert samples.report.warnings == ["skipped b.tif page 5: this page and any after it cannot be reached"]
 
 
 @pytest.mark.parametrize("name", ["a.gif", "a.png", "a.webp"])
 def test_an_animation_gives_its_first_frame_and_a_warning(load, name):
     save_frames(name, IMAGES)
-    assert load(name).notes == [f"left out all but the first frame of 1 file: {name}"]
+    assert load(name).report.warnings == [f"left out all but the first frame of 1 file: {name}"]
 
 
 @pytest.mark.parametrize("compression", ["", "gz", "bz2", "xz"])
@@ -77,7 +77,7 @@ def test_joined_tars_give_every_member(load, compression, second_starts_at):
     path = Path(f"all.tar.{compression}".rstrip("."))
     path.write_bytes(Path("a").read_bytes() + Path("b").read_bytes())
     samples = load(path)
-    assert np.array_equal(samples.array, IMAGES) and samples.read_classes().tolist() == [*range(6)]
+    assert np.array_equal(samples.array, IMAGES) and classes_of(samples).tolist() == [*range(6)]
     assert np.array_equal(load(path, legacy=True).array, IMAGES[:2])
     path.write_bytes(Path("a").read_bytes() + Path("b").read_bytes()[:300])
     with pytest.raises(UserError, match="not a whole tar"):
@@ -87,10 +87,10 @@ def test_joined_tars_give_every_member(load, compression, second_starts_at):
 def test_joined_zips_and_arrays_are_noticed(load, write):
     write({"a.png": IMAGES[0]})
     Path("all.zip").write_bytes(2 * Path(shutil.make_archive("a", "zip", "set")).read_bytes())
-    assert "of joined zips only the last" in load("all.zip").notes[0]
+    assert "of joined zips only the last" in load("all.zip").report.warnings[0]
     np.save(file := io.BytesIO(), IMAGES)
     Path("all.npy").write_bytes(2 * file.getvalue())
-    assert "left out what follows the first array" in load("all.npy").notes[0]
+    assert "left out what follows the first array" in load("all.npy").report.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,8 @@ def test_joined_zips_and_arrays_are_noticed(load, write):
     ],
 )
 def test_a_missing_shard_is_named(names, missing):
-    note_missing_shards(names.split(), "set", account := Account())
-    assert [line.partition(": ")[2] for line in account.warnings] == [missing] * bool(missing)
+    note_missing_shards(names.split(), "set", report := LoadReport())
+    assert [line.partition(": ")[2] for line in report.warnings] == [missing] * bool(missing)
 
 
 def test_only_counted_files_are_shards():
@@ -131,9 +131,9 @@ def test_shards_are_joined_by_their_classes_names(load, suffix):
     shard(0, IMAGES[:3], ["cat", "dog"])
     shard(2, IMAGES[3:], ["dog", "ant"])
     samples = load("set")
-    assert np.array_equal(samples.array, IMAGES) and samples.notes[0].endswith(f"1 of 3 shards: 1.{suffix}")
-    assert samples.read_classes().tolist() == ["cat", "dog", "dog", "dog", "ant", "ant"]
-    assert load("set", legacy=True).read_labels().tolist() == [0, 1, 1, 0, 1, 1]
+    assert np.array_equal(samples.array, IMAGES) and samples.report.warnings[0].endswith(f"1 of 3 shards: 1.{suffix}")
+    assert classes_of(samples).tolist() == ["cat", "dog", "dog", "dog", "ant", "ant"]
+    assert load("set", legacy=True).labels.tolist() == [0, 1, 1, 0, 1, 1]
     shard(2, IMAGES[3:], None)
     with pytest.raises(UserError, match=f"only numbers in .*2.{suffix}"):
         load("set", {"model.conditional": True})
@@ -144,13 +144,13 @@ def test_a_link_never_renames_a_class_and_a_broken_one_is_named(load, write):
     for name, target in {"aa": "dogs", "ab": "../store/owls", "owls": "../store/owls", "up": ".", "z": "gone"}.items():
         Path("set", name).symlink_to(target)
     samples = load("set")
-    assert samples.read_classes().tolist() == ["cats", "dogs", "owls"]
-    assert samples.notes == ["skipped z: No such file or directory"]
+    assert classes_of(samples).tolist() == ["cats", "dogs", "owls"]
+    assert samples.report.warnings == ["skipped z: No such file or directory"]
     assert load("set", legacy=True).class_names() == ("aa", "ab", "cats")
 
 
 def test_the_cache_follows_a_link_to_a_file_of_the_same_size_and_age(load, write, monkeypatch):
-    monkeypatch.setattr("fastmcl.data.containers.change_mark", lambda status: 0)
+    monkeypatch.setattr("fastmcl.data.readers.containers.change_mark", lambda status: 0)
     write({"../0.bmp": IMAGES[0], "../1.bmp": IMAGES[1]})
     for row in range(2):
         Path("set/a.bmp").unlink(missing_ok=True)
@@ -160,7 +160,7 @@ def test_the_cache_follows_a_link_to_a_file_of_the_same_size_and_age(load, write
 
 def test_the_cache_follows_the_files_that_parquet_rows_name(load, write):
     write_parquet("set/data/a.parquet", image=[{"bytes": png(IMAGES[0]), "path": None}, {"path": "b.png"}])
-    assert "b.png" in load("set/data/a.parquet").notes[0]
+    assert "b.png" in load("set/data/a.parquet").report.warnings[0]
     for row in (1, 2):
         write({"b.png": IMAGES[row]})
         assert np.array_equal(load("set/data/a.parquet").array, IMAGES[[0, row]])
@@ -188,7 +188,7 @@ def test_the_cache_follows_the_files_behind_an_hdf5_file(load, kind):
 
 def test_a_file_that_a_table_lists_is_missed(load, write):
     write({"a.png": IMAGES[0], "metadata.csv": "# file_name,label\na.png,1\nb.png,2\n"})
-    assert load("set").notes[0].endswith("lacks 1 file of metadata.csv: b.png")
+    assert load("set").report.warnings[0].endswith("lacks 1 file of metadata.csv: b.png")
 
 
 @pytest.mark.parametrize("name", ["1.png", "1.tif"])
@@ -210,9 +210,9 @@ def test_a_read_error_is_not_remembered(load, write, monkeypatch, name, number):
             with pytest.raises(UserError, match=f"cannot read {name}: .* Try again"):
                 load("set")
         else:
-            assert load("set").notes == [f"skipped {name}: Permission denied"]
+            assert load("set").report.warnings == [f"skipped {name}: Permission denied"]
     samples = load("set")
-    assert np.array_equal(samples.array, IMAGES[:count]) and not samples.notes
+    assert np.array_equal(samples.array, IMAGES[:count]) and not samples.report.warnings
 
 
 def test_copies_go_only_to_the_chosen_cache(fastmcl, load):
@@ -221,7 +221,7 @@ def test_copies_go_only_to_the_chosen_cache(fastmcl, load):
     np.savetxt("a.csv", IMAGES.reshape(6, -1), "%d", ",")
     for path in ("a.tar", "a.tif", "a.csv"):
         load(path, cache="own")
-        load_like(Path(path), DataSettings(cache="own"), lambda done, total: None)
+        load_dataset(DataSettings(cache="own").for_other_files(), path)
         fastmcl("pack", path, "--size", 8, "--out", "out.npy", "--set", "data.cache=own")
     assert bytes(Path.cwd()) not in Path("out.npy").read_bytes()
     assert any(Path("own").iterdir()) and not any(Path(os.environ["FASTMCL_CACHE"]).iterdir())
@@ -229,7 +229,7 @@ def test_copies_go_only_to_the_chosen_cache(fastmcl, load):
 
 def test_an_imagej_stack_with_one_directory_is_not_taken_for_one_image(load):
     tifffile.imwrite("a.tif", IMAGES, imagej=True, truncate=True)
-    assert "page 2: this page and any after it cannot be reached" in load("a.tif").notes[0]
+    assert "page 2: this page and any after it cannot be reached" in load("a.tif").report.warnings[0]
 
 
 def test_numbered_zips_are_one_dataset(load, write):
@@ -237,5 +237,5 @@ def test_numbered_zips_are_one_dataset(load, write):
         write({"cat/0.png": IMAGES[rows[0]], "dog/0.png": IMAGES[rows[1]]}, "part")
         shutil.make_archive(f"set/part-00{number}", "zip", "part")
     samples = load("set")
-    assert np.array_equal(samples.array, IMAGES[:4]) and samples.read_classes().tolist() == ["cat", "dog"] * 2
-    assert samples.notes[0].endswith("lacks 1 of 3 shards: part-002.zip")
+    assert np.array_equal(samples.array, IMAGES[:4]) and classes_of(samples).tolist() == ["cat", "dog"] * 2
+    assert samples.report.warnings[0].endswith("lacks 1 of 3 shards: part-002.zip")

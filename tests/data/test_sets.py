@@ -11,8 +11,9 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
-from fastmcl.data import builtin, decode
-from fastmcl.data.load import load_images
+from fastmcl.config.data import DataSettings
+from fastmcl.data import builtin, pack
+from fastmcl.data.load import load_dataset
 from fastmcl.errors import UserError
 from helpers.commands import blobs, last_checkpoint
 
@@ -21,7 +22,7 @@ GREY = IMAGES[..., :1]
 
 
 def load(path, channels=3, size=32):
-    return load_images(Path(path), size, channels, Path("cache"), lambda done, total: None)
+    return load_dataset(DataSettings(size=size, channels=channels, cache="cache"), path)
 
 
 def idx(array):
@@ -38,7 +39,7 @@ def write_mnist(folder, pack=gzip.compress, suffix=".gz"):
         Path(folder, f"{name}-ubyte{suffix}").write_bytes(pack(idx(array)))
 
 
-def write_pictures(names, folder="set"):
+def write_images(names, folder="set"):
     for name, image in zip(names, IMAGES, strict=False):
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(Path(folder, name), "PNG")
@@ -49,7 +50,7 @@ def test_idx_files(pack, suffix):
     write_mnist("mnist/raw", pack, suffix)
     for path in ("mnist", f"mnist/raw/train-images-idx3-ubyte{suffix}"):
         samples = load(path, 1)
-        assert np.array_equal(samples.array, GREY) and np.array_equal(samples.read_labels(), LABELS)
+        assert np.array_equal(samples.array, GREY) and np.array_equal(samples.labels, LABELS)
 
 
 def test_cifar_batches_and_svhn():
@@ -59,7 +60,7 @@ def test_cifar_batches_and_svhn():
         part.tofile(f"cifar/{name}.bin")
     savemat("train_32x32.mat", {"X": np.moveaxis(IMAGES, 0, 3), "y": np.where(LABELS == 0, 10, LABELS)[:, None]})
     for samples in (load("cifar"), load("train_32x32.mat")):
-        assert np.array_equal(samples.array, IMAGES) and np.array_equal(samples.read_labels(), LABELS)
+        assert np.array_equal(samples.array, IMAGES) and np.array_equal(samples.labels, LABELS)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_arrays_in_any_layout(array):
 @pytest.mark.parametrize(
     ("array", "message"),
     [
-        (IMAGES[0], "ambiguous: one HWC picture, or NHW"),
+        (IMAGES[0], "ambiguous: one HWC image, or NHW"),
         (IMAGES[:, :3], "both NHWC and NCHW fit"),
         (IMAGES[..., :2], "neither axis 1 nor axis 3"),
         (IMAGES[:0], "is empty"),
@@ -105,8 +106,8 @@ def test_a_broken_file_is_named(name, content):
 
 
 def test_a_scraped_folder_and_its_zip(fastmcl):
-    write_pictures(["cats/A.PNG", "cats/deep/größe 猫.png", "dogs/no-extension", "dogs/really-a-png.JPG"])
-    write_pictures([".hidden.png", "__MACOSX/cats/._A.PNG", ".git/a.png"])
+    write_images(["cats/A.PNG", "cats/deep/größe 猫.png", "dogs/no-extension", "dogs/really-a-png.JPG"])
+    write_images([".hidden.png", "__MACOSX/cats/._A.PNG", ".git/a.png"])
     Path("set/notes.txt").write_text("words")
     Path("set/Thumbs.db").write_bytes(b"\0" * 64)
     Image.fromarray(IMAGES[0]).save("whole.jpg")
@@ -116,17 +117,17 @@ def test_a_scraped_folder_and_its_zip(fastmcl):
         err = fastmcl("pack", path, "--size", 32, "--out", "packed.npy").err
         assert err.count("skipped") == 1 and "cats/[red]cut\\x1b[2J.jpg: image file is truncated" in err
         assert np.array_equal(np.load("packed.npy"), IMAGES[:4]) and np.array_equal(load(path).array, IMAGES[:4])
-        assert load(path).read_labels().tolist() == [0, 0, 1, 1]
+        assert load(path).labels.tolist() == [0, 0, 1, 1]
 
 
 def test_a_stylegan_zip_brings_its_labels():
     names = [f"00000/img{index:08d}.png" for index in range(12)]
-    write_pictures(names)
+    write_images(names)
     with zipfile.ZipFile("set.zip", "w") as archive:
         for name in names:
             archive.write(Path("set", name), name)
         archive.writestr("dataset.json", json.dumps({"labels": list(zip(names, LABELS.tolist(), strict=True))}))
-    assert np.array_equal(load("set.zip").read_labels(), LABELS)
+    assert np.array_equal(load("set.zip").labels, LABELS)
 
 
 def test_a_set_with_nothing_readable_is_an_error():
@@ -139,9 +140,9 @@ def test_a_set_with_nothing_readable_is_an_error():
 
 
 def test_decoding_happens_once_until_a_file_or_a_setting_changes(monkeypatch):
-    write_pictures(["a.png", "b.png"])
-    calls, decode_picture = [], decode.decode_picture
-    monkeypatch.setattr(decode, "decode_picture", lambda *arguments: calls.append(1) or decode_picture(*arguments))
+    write_images(["a.png", "b.png"])
+    calls, decode_image = [], pack.decode_image
+    monkeypatch.setattr(pack, "decode_image", lambda *arguments: calls.append(1) or decode_image(*arguments))
     for size, expected_calls in ((32, 2), (32, 2), (16, 4), (32, 4)):
         assert load("set", size=size).array.shape[1] == size and len(calls) == expected_calls
     Image.fromarray(IMAGES[5]).save("set/a.png")
@@ -149,7 +150,7 @@ def test_decoding_happens_once_until_a_file_or_a_setting_changes(monkeypatch):
 
 
 def test_a_set_smaller_than_a_batch_trains_with_its_cache_where_the_user_says(fastmcl, tiny):
-    write_pictures(["only.png"])
+    write_images(["only.png"])
     fastmcl("train", *tiny, "--data", "set", "--out", "run", "--steps", 2, "--set", "data.cache=mine")
     assert last_checkpoint(Path("run")).exists() and len(list(Path("mine").glob("decoded/*.npy"))) == 1
 

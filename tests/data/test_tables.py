@@ -8,6 +8,7 @@ import pytest
 
 from fastmcl.errors import UserError
 from helpers.commands import blobs
+from helpers.data_files import classes_of
 
 GREY, LABELS = blobs(6, 16, 1, classes=3)
 PIXELS = [f"pixel{index}" for index in range(256)]
@@ -34,8 +35,8 @@ def test_rows_of_pixels_are_images(load, header, columns):
     rows = np.column_stack([parts[column] for column in columns])
     np.savetxt("a.csv", rows, "%s", ",", header=",".join(map(str, header)), comments="")
     samples = load("a.csv", channels=1)
-    assert np.array_equal(samples.array, GREY) and not samples.notes
-    assert samples.read_labels() is None if columns == "p" else np.array_equal(samples.read_labels(), LABELS)
+    assert np.array_equal(samples.array, GREY) and not samples.report.warnings
+    assert samples.labels is None if columns == "p" else np.array_equal(samples.labels, LABELS)
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["pixel by pixel", "plane by plane"])
@@ -44,7 +45,7 @@ def test_rows_of_colours_are_read_in_either_order_and_resized(load, axes):
     np.savetxt("a.csv", np.c_[LABELS, images.transpose(axes).reshape(6, -1) / 255], delimiter=",")
     np.save("a.npy", images)
     samples = load("a.csv", size=20)
-    assert np.array_equal(samples.array, load("a.npy", size=20).array) and np.array_equal(samples.read_labels(), LABELS)
+    assert np.array_equal(samples.array, load("a.npy", size=20).array) and np.array_equal(samples.labels, LABELS)
 
 
 def test_rows_that_are_no_images_are_explained(load):
@@ -67,7 +68,7 @@ def test_a_celeba_attribute_is_the_class(load, write, table, text):
     write({f"Img/faces/00{row}.png": GREY[row, ..., 0] for row in range(4)})
     write({table: text, "list_eval_partition.csv": "image_id,partition\n000.jpg,0\n"})
     for path in ("set", "set/Img/faces", *(shutil.make_archive("a", kind, "set") for kind in ("zip", "tar"))):
-        assert load(path, label_key="smiling").read_classes().tolist() == SMILES
+        assert classes_of(load(path, label_key="smiling")).tolist() == SMILES
     with pytest.raises(UserError, match=r"list_attr_celeba.* has .*Bald, Smiling"):
         load("set", {"model.conditional": True}, label_key="Smile")
 
@@ -98,4 +99,4 @@ def test_pixel_columns_count_by_their_numbers(load):
 def test_a_class_is_the_same_however_it_is_spelt(load, write, cells, classes, note):
     write({"a.csv": "x,label\n" + "".join(f"{row},{cell}\n" for row, cell in enumerate(cells))})
     samples = load("set", {"model.kind": "mlp", "train.assign_by_label": True})
-    assert samples.read_classes().tolist() == classes and samples.notes == [note] * bool(note)
+    assert classes_of(samples).tolist() == classes and samples.report.warnings == [note] * bool(note)

@@ -30,3 +30,8 @@ def write_parquet(path, names=None, **columns):
     parquet.write_table(
         arrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}), path
     )
+
+
+def classes_of(dataset):
+    """Each sample's class as the files name it."""
+    return None if dataset.labels is None else dataset.classes[dataset.labels]

@@ -1,24 +1,25 @@
-"""A set of picture files, in a folder, a zip or tars."""
+"""One image a file, in a folder or an archive."""
 
 import io
 import posixpath
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from fastmcl.config.data import DataSettings
-from fastmcl.data.account import Account, counted
-from fastmcl.data.cache import cache_key, made_once
-from fastmcl.data.captions import read_captions
-from fastmcl.data.containers import Container, Entry, Folder
-from fastmcl.data.file_kinds import kind_by_name, suffix_of
+from fastmcl.data.cache import made_once
+from fastmcl.data.images.decode import IMAGE_SUFFIXES, looks_like_image
+from fastmcl.data.images.tiff import WHOLE_FILE, TiffPage, page_offsets
 from fastmcl.data.labels import Labels
-from fastmcl.data.picture_labels import picture_labels
-from fastmcl.data.source import Item, Source, stop_at_passing_fault
-from fastmcl.data.tiff_pages import WHOLE_FILE, TiffPage, page_offsets
+from fastmcl.data.readers.containers import suffix_of
+from fastmcl.data.readers.detect import tally_suffixes
+from fastmcl.data.readers.metadata import read_captions, read_labels
+from fastmcl.data.readers.reader import DataFiles, Item, Reader, register_format, stop_at_passing_fault
+from fastmcl.data.readers.splits import choose_split
+from fastmcl.data.report import counted
+
+_NEVER_STACKS = {*IMAGE_SUFFIXES, ".npy"} - {".tif", ".tiff"}
 
 Opener = Callable[[], BinaryIO]
 
@@ -41,13 +42,21 @@ def _page_name(name: str, page: int, pages: int) -> str:
     return name if pages == 1 else f"{stem}-page{page + 1}{suffix}"
 
 
-class PictureFiles(Source):
-    def __init__(
-        self, container: Container, entries: list[Entry], settings: DataSettings, account: Account, cache: Path
-    ) -> None:
-        super().__init__(container.path, account)
-        self._container, self._entries, self._settings, self._cache = container, entries, settings, cache
-        self._files = [entry.name for entry in entries]
+@register_format("pictures", *IMAGE_SUFFIXES, sniff=looks_like_image, has_file_per_image=True)
+class ImageFiles(Reader):
+    def __init__(self, files: DataFiles) -> None:
+        super().__init__(files)
+        self._container, self._names = files.container, files.names
+        self.is_random_access = self._container.is_random_access
+        if self.path == self._container.path:
+            names = choose_split(
+                self._names, self.settings.split, self.path, self.report, by_folder=True, noun="images"
+            )
+            self._names = self._container.samples_among(names, self.settings.key)
+            self.report.taken(f"{tally_suffixes(self._names)} in {self.path}")
+        else:
+            self.report.taken(self.path.name)
+        self._entries = files.only(self._names).entries
 
     def _find_stacks(self, names: list[str]) -> dict[str, Any]:
         stacks, is_whole = {}, True
@@ -64,31 +73,28 @@ class PictureFiles(Source):
     @cached_property
     def _stacks(self) -> dict[str, list[int]]:
         """The offsets of the pages, for each TIFF that has several."""
-        names = [name for name in self._files if suffix_of(name) in (".tif", ".tiff") or kind_by_name(name) is None]
-        if not names or self._settings.legacy:
+        names = [name for name in self._names if suffix_of(name) not in _NEVER_STACKS]
+        if not names or not self.rules.reads_tiff_pages:
             return {}
-        record = self._cache / "listings" / f"{cache_key(['pages', *self.version()])}.json"
+        record = self.cached("listings", ".json", "pages")
         stacks = made_once(record, partial(self._find_stacks, names), lambda found: found["is_whole"])["stacks"]
         if stacks:
             pages = sum(map(len, stacks.values()))
-            self.account.add("pages", f"{pages:,} in {counted(len(stacks), 'TIFF stack')}, each taken as an image")
+            self.report.add("pages", f"{pages:,} in {counted(len(stacks), 'TIFF stack')}, each taken as an image")
         return stacks
 
     def _page_counts(self) -> list[int]:
-        return [len(self._stacks.get(name, [WHOLE_FILE])) for name in self._files]
+        return [len(self._stacks.get(name, [WHOLE_FILE])) for name in self._names]
 
     def __len__(self) -> int:
         return sum(self._page_counts())
 
-    def is_random_access(self) -> bool:
-        return self._container.is_random_access
-
     def items(self) -> Iterator[Item]:
-        for entry, opener in zip(self._entries, self._container.openers(self._files), strict=True):
+        for entry, opener in zip(self._entries, self._container.openers(self._names), strict=True):
             if (offsets := self._stacks.get(entry.name)) is None:
                 yield Item(entry.name, opener, entry.size)
                 continue
-            shared = opener if isinstance(self._container, Folder) else _unpacked_once(opener)
+            shared = _unpacked_once(opener) if self._container.is_archive else opener
             for page, offset in enumerate(offsets, start=1):
                 yield Item(f"{entry.name} page {page}", partial(_open_page, shared, offset), entry.size // len(offsets))
 
@@ -96,19 +102,16 @@ class PictureFiles(Source):
         yield str(self.path.resolve())
         yield from map(tuple, self._entries)
 
-    def files(self) -> Iterable[Path]:
-        return self._container.files(self._files)
-
     def names(self) -> list[str]:
         if not self._stacks:
-            return self._files
-        counts = zip(self._files, self._page_counts(), strict=True)
+            return self._names
+        counts = zip(self._names, self._page_counts(), strict=True)
         return [_page_name(name, page, pages) for name, pages in counts for page in range(pages)]
 
     def labels(self) -> Labels | None:
-        labels = picture_labels(self._container, self._files, self._settings.label_key, self.account)
-        return labels and labels.of_rows(np.repeat(np.arange(len(self._files)), self._page_counts()))
+        labels = read_labels(self._container, self._names, self.settings.label_key, self.report)
+        return labels and labels.of_rows(np.repeat(np.arange(len(self._names)), self._page_counts()))
 
     def captions(self) -> list[list[str]]:
-        captions = read_captions(self._container, self._files, self._settings.caption_key).values()
+        captions = read_captions(self._container, self._names, self.settings.caption_key)
         return [texts for texts, pages in zip(captions, self._page_counts(), strict=True) for _ in range(pages)]

@@ -6,15 +6,33 @@ import lzma
 import posixpath
 import tarfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, BinaryIO, NamedTuple, Self, cast
 
-from fastmcl.data.cache import cache_key, file_version, made_once
-from fastmcl.data.containers import HEAD_BYTES, MAX_MEMBER_BYTES, Container, Entry, shard_prefix, visible_members
-from fastmcl.data.file_kinds import kind_by_name
+from fastmcl.data.cache import cache_folder, cache_key, file_version, made_once
+from fastmcl.data.images.decode import IMAGE_SUFFIXES
+from fastmcl.data.labels import named_key
+from fastmcl.data.old_runs import ReadingRules
+from fastmcl.data.readers.containers import (
+    CSV_SUFFIXES,
+    HEAD_BYTES,
+    MAX_MEMBER_BYTES,
+    TAR_SUFFIXES,
+    TEXT_SUFFIXES,
+    Archives,
+    Entry,
+    is_metadata,
+    split_members,
+    suffix_of,
+    webdataset_key,
+)
+from fastmcl.data.readers.detect import open_archive
+from fastmcl.data.readers.reader import DataFiles, Reader, register_format
+from fastmcl.data.report import some
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, explaining
 
@@ -25,7 +43,7 @@ class _Place(NamedTuple):
     """Of the member's header in the tar."""
     copy_start: int
     copy_size: int
-    """Where the listing's copy is: all of a text file, and the first bytes of any other that is not a picture."""
+    """Where the listing's copy is: all of a text file, and the first bytes of any other that is not an image."""
 
 
 @contextmanager
@@ -79,7 +97,7 @@ def _list(path: Path, copies: Path, is_joined: bool) -> list[tuple[str, int, int
             name = posixpath.normpath(member.name.replace("\\", "/")).lstrip("/")
             rows.append((part, name, member.size, member.offset, out.tell(), len(copy)))
             out.write(copy)
-    visible = set(visible_members({row[1] for row in rows})[0])
+    visible = set(split_members({row[1] for row in rows})[0])
     # Joined tars that use the same names are kept apart, as shards in a folder are.
     share_names = len({row[:2] for row in rows if row[1] in visible}) > len(visible)
     return [(f"{row[0]}.tar/{row[1]}" if share_names else row[1], *row[2:]) for row in rows]
@@ -88,10 +106,11 @@ def _list(path: Path, copies: Path, is_joined: bool) -> list[tuple[str, int, int
 def _copied_members(path: Path, is_joined: bool) -> Iterator[tuple[int, tarfile.TarInfo, bytes]]:
     with _reading(path), _open(path, is_joined) as archive:
         for part, member in _members(archive):
-            kind = kind_by_name(member.name)
-            if member.isfile() and kind != "pictures":
-                is_text = kind in ("text", "csv") and member.size <= MAX_MEMBER_BYTES
-                yield part, member, _content(archive, member, -1 if is_text else HEAD_BYTES)
+            suffix = suffix_of(member.name)
+            if member.isfile() and suffix not in IMAGE_SUFFIXES:
+                is_text = suffix in (*TEXT_SUFFIXES, *CSV_SUFFIXES) or is_metadata(member.name)
+                is_whole = is_text and member.size <= MAX_MEMBER_BYTES
+                yield part, member, _content(archive, member, -1 if is_whole else HEAD_BYTES)
             elif not member.isdir():
                 yield part, member, b""
 
@@ -108,37 +127,31 @@ def _opener(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Callable[[], B
     return partial(io.BytesIO, _content(archive, member))
 
 
-class Tars(Container):
+class Tars(Archives):
     is_random_access = False
 
-    def __init__(self, path: Path, shards: list[Path], cache: Path, may_be_joined: bool = True) -> None:
-        """`path` is the one tar, or the folder of several; then each member's name starts with its tar's."""
-        self.path, self.entries, self.own_folders, self.unread = path, [], [], []
-        self._shards, self._copies, self._may_be_joined = shards, [], may_be_joined
+    def __init__(self, files: DataFiles) -> None:
+        super().__init__(files.path)
+        self._shards, self._may_be_joined = files.paths, ReadingRules.of(files.settings).reads_joined_tars
+        self._copies: list[Path] = []
         self._places: dict[str, _Place] = {}
-        for number, shard in enumerate(shards):
-            version = file_version(shard)
-            copies = cache / "listings" / f"{cache_key([*version, may_be_joined])}.bin"
-            self._copies.append(copies)
-            rows = {name: rest for name, *rest in made_once(copies, partial(_list, shard, copies, may_be_joined))}
-            names, runs = visible_members(rows)
-            mark = int(cache_key(version), 16)
-            prefix = shard_prefix(shard, path)
-            self.own_folders += [prefix + run for run in runs]
-            for name in sorted(names, key=lambda name: rows[name][1]):  # A name added again replaces the first.
+        for number, shard in enumerate(self._shards):
+            key = cache_key([*file_version(shard), self._may_be_joined])
+            self._copies.append(copies := cache_folder(files.settings.cache) / "listings" / f"{key}.bin")
+            listing = made_once(copies, partial(_list, shard, copies, self._may_be_joined))
+            rows = {name: rest for name, *rest in listing}  # A name added again replaces the first.
+            visible, version = self.visible_members(shard, rows), int(key, 16)
+            for name in sorted(visible, key=lambda name: rows[name][1]):
                 size, *place = rows[name]
-                self.entries.append(Entry(prefix + name, size, mark))
-                self._places[self.entries[-1].name] = _Place(number, *place)
+                self.entries.append(Entry(visible[name], size, version))
+                self._places[visible[name]] = _Place(number, *place)
 
     def open(self, name: str) -> BinaryIO:
-        """The listing's copy. Pictures come from `openers`."""
+        """The listing's copy. Images come from `openers`."""
         place = self._places[name]
         with self._copies[place.shard].open("rb") as file:
             file.seek(place.copy_start)
             return io.BytesIO(file.read(place.copy_size))
-
-    def files(self, names: Iterable[str]) -> Iterable[Path]:
-        return self._shards
 
     def openers(self, names: Iterable[str]) -> Iterator[Callable[[], BinaryIO]]:
         for number, places in itertools.groupby((self._places[name] for name in names), lambda place: place.shard):
@@ -149,3 +162,21 @@ class Tars(Container):
                     if member is None:
                         raise tarfile.ReadError("it changed while it was being read")
                     yield _opener(archive, member)
+
+    def samples_among(self, images: list[str], key: str) -> list[str]:
+        """A WebDataset sample can have several images, such as 1.jpg and 1.mask.png."""
+        fields = Counter(webdataset_key(name)[1] for name in images)
+        if key:
+            field = named_key(fields, key, "data.key", self.path)
+            return [name for name in images if webdataset_key(name)[1] == field]
+        samples = len({webdataset_key(name)[0] for name in images})
+        # In a plain tar of cat.1.jpg and dog.1.jpg, what follows the first dot is a number and not a field.
+        common = [field for field, count in fields.items() if 2 * count > samples > 1 and not field[:1].isdigit()]
+        if len(common) > 1:
+            raise UserError(f"the samples in {self.path} have the images {some(common)}; choose one with data.key")
+        return images
+
+
+@register_format("tar", *TAR_SUFFIXES, dataset_of=lambda name: "", has_splits_inside=True, is_sharded=True)
+def open_tars(files: DataFiles) -> Reader:
+    return open_archive(Tars(files), files)

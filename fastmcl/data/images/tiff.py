@@ -1,17 +1,42 @@
-"""The pages of a TIFF stack, each as a file of its own."""
+"""What Pillow cannot do with a TIFF: deep or float colour, and each page of a stack as a file of its own."""
 
+import logging
 import os
 import re
 import struct
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from fastmcl.data.picture_formats import TIFF_SIGNATURES, UnreadablePicture
+import numpy as np
+import tifffile
+from PIL import ImageFile, TiffImagePlugin
 
+from fastmcl.data.arrays import as_one_image
+
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 WHOLE_FILE, BROKEN_OFF = 0, -1
 _SUBFILE_TYPE, _DESCRIPTION = 254, 270
 _PREVIEW_OR_MASK = 0b101
 _MAX_TAGS = 4096
+
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # Its remarks name no file.
+
+
+def open_tiff(file: BinaryIO) -> ImageFile.ImageFile | np.ndarray:
+    """Pillow has no mode for float colour or for 64 bits, and garbles deep colour that is stored plane by plane."""
+    with suppress(SyntaxError):
+        image = TiffImagePlugin.TiffImageFile(file)
+        is_planar = image.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
+        if not (is_planar and image.mode == "RGB" and image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] > 8):
+            return image
+    file.seek(0)
+    with tifffile.TiffFile(file, name="image") as tiff:
+        if not tiff.pages:
+            raise ValueError("it is a TIFF with no image in it")
+        page = tiff.pages.first
+        if page.photometric not in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB):
+            raise ValueError("its values are neither grey nor RGB")
+        return as_one_image(page.shape, page.asarray)
 
 
 class _Layout:
@@ -71,7 +96,7 @@ class TiffPage:
         self._file = file
         if offset == BROKEN_OFF:
             file.close()
-            raise UnreadablePicture("this page and any after it cannot be reached")
+            raise OSError("this page and any after it cannot be reached")
         start = file.read(8)
         layout = _Layout(start)
         self._header = start[: layout.first_pointer] + layout.pointer.pack(offset)

@@ -1,26 +1,22 @@
-"""Parquet shards with a column of picture files, as Hugging Face datasets are published."""
+"""Parquet shards with a column of image files, as Hugging Face datasets are published."""
 
 import io
 import json
 import os
+import posixpath
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fastmcl.config.data import DataSettings
-from fastmcl.data.account import Account, some
 from fastmcl.data.cache import cache_key, file_version, made_once
-from fastmcl.data.captions import as_texts, tidy
-from fastmcl.data.extras import import_extra
-from fastmcl.data.keys import CAPTION_KEYS, LABEL_KEYS, choose_key, named_key
-from fastmcl.data.labels import Labels, labels_from_list
-from fastmcl.data.picture_formats import UnreadablePicture, looks_like_picture
-from fastmcl.data.source import Item, NoSamples, Source
-from fastmcl.data.tables import reading
+from fastmcl.data.images.decode import looks_like_image
+from fastmcl.data.labels import CAPTION_KEYS, LABEL_KEYS, Labels, as_captions, choose_key, labels_from_list, named_key
+from fastmcl.data.readers.reader import DataFiles, Item, NoSamples, Reader, import_extra, register_format
+from fastmcl.data.report import reading, some
 from fastmcl.errors import UserError
 
-PICTURE_ROWS, TEXT_ROWS = 32, 4096
+IMAGE_ROWS, TEXT_ROWS = 32, 4096
 
 
 def _open(path: Path) -> Any:
@@ -38,9 +34,9 @@ def _column(path: Path, name: str, rows: int) -> Iterator[Any]:
             yield from batch.column(0).to_pylist()
 
 
-def _picture_file(content: bytes | Path | None) -> BinaryIO:
+def _image_file(content: bytes | Path | None) -> BinaryIO:
     if content is None:
-        raise UnreadablePicture("the row does not hold the picture's bytes")
+        raise OSError("the row does not hold the image's bytes")
     return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
 
 
@@ -51,7 +47,7 @@ def _linked_file(shard: Path, name: str) -> Path:
 
 
 def _may_have_links(shard: Path, column: str) -> bool:
-    """Whether some row may hold a picture's path in place of its bytes. The footer usually tells."""
+    """Whether some row may hold an image's path in place of its bytes. The footer usually tells."""
     with reading(shard), _open(shard) as file:
         leaves = [file.schema.column(index).path for index in range(len(file.schema))]
         if f"{column}.path" not in leaves or f"{column}.bytes" not in leaves:
@@ -67,80 +63,75 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     return {name: about["names"] for name, about in features.items() if isinstance(about, dict) and "names" in about}
 
 
-class ParquetShards(Source):
-    def __init__(self, path: Path, shards: list[Path], settings: DataSettings, account: Account, cache: Path) -> None:
-        super().__init__(path, account)
-        self._shards, self._settings = shards, settings
-        self._cache = cache
-        self._schema = _open(shards[0]).schema_arrow
-        self._pictures = self._picture_column()
-        account.taken(f"the column {self._pictures} of {some((shard.name for shard in shards), 2)}")
+@register_format("parquet", ".parquet", dataset_of=posixpath.dirname, is_sharded=True)
+class ParquetShards(Reader):
+    def __init__(self, files: DataFiles) -> None:
+        super().__init__(files)
+        self._shards = files.paths
+        self._schema = _open(self._shards[0]).schema_arrow
+        self._images = self._image_column()
+        self.report.taken(f"the column {self._images} of {some((shard.name for shard in self._shards), 2)}")
 
-    def _holds_pictures(self, field: Any) -> bool:
+    def _is_image_column(self, field: Any) -> bool:
         if str(field.type).startswith("struct"):
             return field.type.get_field_index("bytes") >= 0
         if "binary" not in str(field.type) or field.type.num_fields:
             return False
-        return looks_like_picture(next(filter(None, _column(self._shards[0], field.name, 1)), b""))
+        return looks_like_image(next(filter(None, _column(self._shards[0], field.name, 1)), b""))
 
-    def _picture_column(self) -> str:
+    def _image_column(self) -> str:
         first, columns = self._shards[0], self._schema.names
-        if self._settings.key:
-            return named_key(columns, self._settings.key, "data.key", first)
-        found = [field.name for field in self._schema if self._holds_pictures(field)]
+        if self.settings.key:
+            return named_key(columns, self.settings.key, "data.key", first)
+        found = [field.name for field in self._schema if self._is_image_column(field)]
         if not found:
-            raise NoSamples(f"{first} has no column of picture files among {some(columns, 20)}")
+            raise NoSamples(f"{first} has no column of image files among {some(columns, 20)}")
         if len(found) > 1:
-            raise UserError(f"{first} has pictures in {' and '.join(found)}; choose one with data.key")
+            raise UserError(f"{first} has images in {' and '.join(found)}; choose one with data.key")
         return found[0]
 
     def __len__(self) -> int:
         return sum(_open(shard).metadata.num_rows for shard in self._shards)
 
     def _contents(self, shard: Path) -> Iterator[bytes | str | None]:
-        """Each row's picture file, or else its path."""
-        for cell in _column(shard, self._pictures, PICTURE_ROWS):
+        """Each row's image file, or else its path."""
+        for cell in _column(shard, self._images, IMAGE_ROWS):
             content = cell.get("bytes") if isinstance(cell, dict) else cell
-            is_link = content is None and isinstance(cell, dict) and not self._settings.legacy
+            is_link = content is None and isinstance(cell, dict) and self.rules.reads_linked_images
             yield content if isinstance(content, bytes) else (is_link and cell.get("path")) or None
 
     def _links(self, shard: Path) -> list[Path]:
-        if self._settings.legacy or not _may_have_links(shard, self._pictures):
+        if not self.rules.reads_linked_images or not _may_have_links(shard, self._images):
             return []
-        record = self._cache / "listings" / f"{cache_key([*file_version(shard), self._pictures])}.json"
+        record = self.cache / "listings" / f"{cache_key([*file_version(shard), self._images])}.json"
         names = made_once(record, lambda: [name for name in self._contents(shard) if isinstance(name, str)])
         return [_linked_file(shard, name) for name in names]
 
     def version(self) -> list[object]:
-        return [self._pictures, *(file_version(file) if os.access(file, os.R_OK) else None for file in self.files())]
-
-    def files(self) -> list[Path]:
-        return [file for shard in self._shards for file in (shard, *self._links(shard))]
+        files = (file for shard in self._shards for file in (shard, *self._links(shard)))
+        return [self._images, *(file_version(file) if os.access(file, os.R_OK) else None for file in files)]
 
     def items(self) -> Iterator[Item]:
         for shard in self._shards:
             for index, content in enumerate(self._contents(shard)):
                 name = f"{shard.name} row {index}"
                 if isinstance(content, str):
-                    yield Item(f"{name} ({content})", partial(_picture_file, _linked_file(shard, content)))
+                    yield Item(f"{name} ({content})", partial(_image_file, _linked_file(shard, content)))
                 else:
-                    yield Item(name, partial(_picture_file, content), len(content or b""))
-
-    def _cells(self, column: str) -> list[Any]:
-        return [cell for shard in self._shards for cell in _column(shard, column, TEXT_ROWS)]
+                    yield Item(name, partial(_image_file, content), len(content or b""))
 
     def labels(self) -> Labels | None:
         first, columns = self._shards[0], self._schema.names
         with reading(first):
             classes = _class_names(self._schema)
         usual = LABEL_KEYS if {name.lower() for name in columns} & {*LABEL_KEYS} else [x.lower() for x in classes]
-        column = choose_key(columns, usual, self._settings.label_key, "data.label_key", first)
+        column = choose_key(columns, usual, self.settings.label_key, "data.label_key", first)
         if column is None:
             return None
         cells, named = [], {}
         for shard in self._shards:  # Each numbers the classes by its own list.
             with reading(shard):
-                names = (classes if self._settings.legacy else _class_names(_open(shard).schema_arrow)).get(column)
+                names = (_class_names(_open(shard).schema_arrow) if self.rules.names_classes else classes).get(column)
             own, by_number = list(_column(shard, column, TEXT_ROWS)), dict(enumerate(names or []))
             if names is not None:
                 own = [by_number.get(cell) for cell in own]  # A row without a label has -1.
@@ -151,9 +142,10 @@ class ParquetShards(Source):
             raise UserError(f"the classes have names in {named[True]}, and only numbers in {named[False]}")
         return labels_from_list(cells, f"the column {column}")
 
-    def captions(self) -> list[list[str]] | None:
-        given = self._settings.caption_key
+    def captions(self) -> list[list[str]]:
+        given = self.settings.caption_key
         column = choose_key(self._schema.names, CAPTION_KEYS, given, "data.caption_key", self._shards[0])
         if column is None:
-            return None
-        return [tidy(as_texts(cell, f"in the column {column} of {self.path}")) for cell in self._cells(column)]
+            return []
+        cells = (cell for shard in self._shards for cell in _column(shard, column, TEXT_ROWS))
+        return [as_captions(cell, f"in the column {column} of {self.path}") for cell in cells]

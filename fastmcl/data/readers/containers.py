@@ -1,17 +1,13 @@
-"""Folders and zips, as lists of the files in them that are neither hidden nor fastmcl's own."""
+"""A folder or an archive, as a list of the files in it that are neither hidden nor fastmcl's own."""
 
-import io
 import os
 import posixpath
 import re
-import threading
-import zipfile
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, NamedTuple
 
 from fastmcl.data.cache import change_mark
 from fastmcl.errors import UserError
@@ -20,6 +16,10 @@ from fastmcl.files import explaining
 HEAD_BYTES = 256
 MAX_MEMBER_BYTES = 2**30
 """An archive's member is held in memory to be decoded, so one that claims to be huge is refused unread."""
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+TEXT_SUFFIXES = (".cls", ".json", ".jsonl", ".md", ".txt", ".xml")
+CSV_SUFFIXES = (".csv", ".tsv")
+METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _RUN_MARKS = {"config.toml", ".lock"}
 _CACHE_FILE = re.compile(r"[0-9a-f]{32}\.(bin|json|lock|np[yz])")
 _CACHE_FOLDERS = ("captions", "decoded", "digests", "listings", "statistics")
@@ -33,18 +33,23 @@ class Entry(NamedTuple):
     """Changes with the content: a time for a file, a checksum for a zip's member."""
 
 
-class Container(ABC):
-    path: Path
-    entries: list[Entry]
-    own_folders: list[str]
-    """The runs and caches that were passed over."""
-    unread: list[str]
-    """What may have been data, each as "name: cause"."""
+class Container:
+    is_archive = False
     is_random_access = True
 
-    @abstractmethod
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries: list[Entry] = []
+        self.own_folders: list[str] = []
+        """The runs and caches that were passed over."""
+        self.aliases: list[str] = []
+        """Links to folders that are taken under another name."""
+        self.unread: list[str] = []
+        """What may have been data, each as "name: cause"."""
+
     def open(self, name: str) -> BinaryIO:
         """Raises OSError."""
+        return (self.path / name).open("rb")
 
     def head(self, name: str) -> bytes:
         """The first bytes, which show the format, or none if the file cannot be read."""
@@ -59,20 +64,44 @@ class Container(ABC):
         """For names in the order of `entries`, a function that opens each from any thread."""
         return (partial(self.open, name) for name in names)
 
-    @abstractmethod
-    def files(self, names: Iterable[str]) -> Iterable[Path]:
-        """The files on the disk that hold these."""
+    def samples_among(self, images: list[str], key: str) -> list[str]:
+        """Where a sample can have several image files, one for each. `key` is data.key."""
+        return images
 
 
-def shard_prefix(shard: Path, holder: Path) -> str:
-    return "" if shard == holder else f"{shard.relative_to(holder).as_posix()}/"
+class Archives(Container):
+    """`path` is the one archive, or the folder of several; then each member's name starts with its archive's."""
+
+    is_archive = True
+
+    def visible_members(self, shard: Path, names: Collection[str]) -> dict[str, str]:
+        """Of one archive's files, those that may be data, each with its name in the container."""
+        prefix = "" if shard == self.path else f"{shard.relative_to(self.path).as_posix()}/"
+        visible, runs = split_members(names)
+        self.own_folders += [prefix + run for run in runs]
+        return {name: prefix + name for name in visible}
+
+
+def suffix_of(name: str) -> str:
+    return posixpath.splitext(name)[1].lower()
+
+
+def is_metadata(name: str) -> bool:
+    return name.rpartition("/")[2].lower() in METADATA_NAMES
+
+
+def webdataset_key(name: str) -> tuple[str, str]:
+    """The sample and the field, which WebDataset divides at the file name's first dot."""
+    folder, base = posixpath.split(name)
+    sample, _, field = base.partition(".")
+    return posixpath.join(folder, sample), field
 
 
 def _is_hidden(part: str) -> bool:
     return (part.startswith(".") and part not in (".", "..")) or part == "__MACOSX"
 
 
-def visible_members(names: Collection[str]) -> tuple[list[str], list[str]]:
+def split_members(names: Collection[str]) -> tuple[list[str], list[str]]:
     """Of an archive's files, those that may be data; and the run folders among the rest."""
     locks = [posixpath.dirname(name) for name in names if posixpath.basename(name) == ".lock"]
     runs = [folder for folder in locks if folder and f"{folder}/config.toml" in names]
@@ -93,18 +122,15 @@ def _version(status: os.stat_result, target: object) -> int:
 class Folder(Container):
     def __init__(self, path: Path, cache: Path | None = None, links_last: bool = True) -> None:
         """A file counts as a folder that holds only it. With `links_last`, a link never renames a real sub-folder."""
-        self.own_folders, self.unread = [], []
-        self.aliases: list[str] = []
-        """Links to folders that are taken under another name."""
+        super().__init__(path if path.is_dir() else path.parent)
         self._cache_folders = () if cache is None else (cache.resolve(), cache.resolve() / "downloads")
         self._links_last = links_last
         self._links: list[tuple[Path, str]] = []
         self._seen: set[Path] = set()
         if not path.is_dir():
-            self.path = path.parent
             self.entries = [Entry(path.name, path.stat().st_size, _version(path.stat(), path.resolve()))]
             return
-        self.path, self.entries = path, list(self._walk(path, ""))
+        self.entries = list(self._walk(path, ""))
         while self._links:
             # Of several links to one folder, the one that bears the folder's own name comes first.
             links, self._links = sorted(self._links, key=lambda link: link[0].resolve().name != link[0].name), []
@@ -119,7 +145,7 @@ class Folder(Container):
         with explaining("list", folder), os.scandir(folder) as listing:
             items = {item.name: item for item in listing}
         if not prefix and items.keys() >= _RUN_MARKS:
-            raise UserError(f"{folder} is a run's folder, not a set")
+            raise UserError(f"{folder} is a run's folder, not a dataset")
         if prefix and (_is_own(folder, set(items)) or target in self._cache_folders):
             self.own_folders.append(prefix.removesuffix("/"))
             return
@@ -136,47 +162,3 @@ class Folder(Container):
                 self._links.append((Path(item.path), f"{prefix}{item.name}/"))
             elif is_folder:
                 yield from self._walk(Path(item.path), f"{prefix}{item.name}/")
-
-    def open(self, name: str) -> BinaryIO:
-        return (self.path / name).open("rb")
-
-    def files(self, names: Iterable[str]) -> Iterable[Path]:
-        return (self.path / name for name in names)
-
-
-class Zips(Container):
-    def __init__(self, path: Path, shards: list[Path]) -> None:
-        """`path` is the one zip, or the folder of several; then each member's name starts with its zip's."""
-        self.path, self.own_folders, self.unread = path, [], []
-        self._shards, self._lock = shards, threading.Lock()
-        self._members: dict[str, tuple[zipfile.ZipFile, zipfile.ZipInfo]] = {}
-        for shard in shards:
-            self._add(shard, shard_prefix(shard, path))
-        self.entries = sorted(Entry(name, info.file_size, info.CRC) for name, (_, info) in self._members.items())
-
-    def _add(self, shard: Path, prefix: str) -> None:
-        try:
-            with explaining("read", shard), shard.open("rb") as file:
-                archive, begins_as_zip = zipfile.ZipFile(shard), file.read(4) == b"PK\3\4"
-        except zipfile.BadZipFile as error:
-            raise UserError(f"{shard} is not a whole zip file: {error}") from error
-        start = min((member.header_offset for member in archive.infolist()), default=0)
-        if start and begins_as_zip:
-            self.unread.append(f"the first {start:,} bytes of {shard.name}: of joined zips only the last can be read")
-        members = {member.filename.replace("\\", "/"): member for member in archive.infolist()}
-        names, runs = visible_members(members)
-        self.own_folders += [prefix + run for run in runs]
-        self._members |= {prefix + name: (archive, members[name]) for name in names if not name.endswith("/")}
-
-    def files(self, names: Iterable[str]) -> Iterable[Path]:
-        return self._shards
-
-    def open(self, name: str) -> BinaryIO:
-        archive, member = self._members[name]
-        try:
-            if member.file_size > MAX_MEMBER_BYTES:
-                raise ValueError("refused: it unpacks to more than 1 GiB")
-            with self._lock:
-                return cast(BinaryIO, io.BytesIO(archive.read(member)))
-        except Exception as error:  # zipfile reports damage, passwords and unknown methods with many types.
-            raise OSError(str(error)) from error

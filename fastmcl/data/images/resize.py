@@ -1,23 +1,26 @@
-"""Bringing a picture of any size and colours to the height, width and channels that training sees."""
+"""Bringing an image of any size and colours to the height, width and channels that training sees."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
-from fastmcl.config.data import DataSettings, Fit, Resample, Size, height_and_width
+from fastmcl.config.data import DataSettings, Fit, Resample, size_text
+from fastmcl.models.grid import GridSizes
 
 HIDDEN_COLOUR = 128
 """Under a clear pixel. Files keep anything there, and the discriminator must not judge what nobody can see."""
 FILTERS = {"lanczos": Image.Resampling.LANCZOS, "nearest": Image.Resampling.NEAREST}
 MAX_SIDE_TOGETHER = 64
 """Larger images are resized sooner one by one, on every core."""
+NOTABLE_CROP = 0.2
 
 Box = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
-class Frame:
+class ResizeSpec:
     height: int
     width: int
     channels: int
@@ -25,8 +28,9 @@ class Frame:
     resample: Resample = "lanczos"
 
     @staticmethod
-    def of(size: Size, channels: int, settings: DataSettings) -> "Frame":
-        return Frame(*height_and_width(size), channels, settings.fit, settings.resample)
+    def of(settings: DataSettings) -> "ResizeSpec":
+        channels, height, width = settings.image_shape
+        return ResizeSpec(height, width, channels, settings.fit, settings.resample)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -38,7 +42,7 @@ class Frame:
 
 
 def _largest_inside(outer: tuple[int, int], proportions: tuple[int, int]) -> Box:
-    """Centred, in whole pixels, so that a picture whose short side already fits is not blurred."""
+    """Centred, in whole pixels, so that an image whose short side already fits is not blurred."""
     (outer_width, outer_height), (across, down) = outer, proportions
     width = max(1, min(outer_width, round(outer_height * across / down)))
     height = max(1, min(outer_height, round(outer_width * down / across)))
@@ -70,30 +74,30 @@ def _resized(image: Image.Image, size: tuple[int, int], box: Box, resample: Resa
     return image.resize(size, FILTERS[resample], box)
 
 
-def _in_colours_of(frame: Frame, image: Image.Image, changes: list[str]) -> Image.Image:
-    """An opaque picture gets its alpha only once it has its size."""
-    if frame.keeps_alpha and image.mode == "RGBA":
+def _in_colours_of(spec: ResizeSpec, image: Image.Image, changes: list[str]) -> Image.Image:
+    """An opaque image gets its alpha only once it has its size."""
+    if spec.keeps_alpha and image.mode == "RGBA":
         return image
-    is_grey = frame.channels == 1
+    is_grey = spec.channels == 1
     if (Image.getmodebase(image.mode) == "L") != is_grey:
         changes.append("turned grey" if is_grey else "turned from grey to RGB")
-    if frame.keeps_alpha:
+    if spec.keeps_alpha:
         changes.append("with no transparency")
     mode = "L" if is_grey else "RGB"
     return image if image.mode == mode else image.convert("RGB").convert(mode)
 
 
-def _place(frame: Frame, size: tuple[int, int], changes: list[str]) -> tuple[Box, Box]:
-    """The part of the picture that is taken, and the part of the frame that it fills."""
-    target = frame.width, frame.height
+def _place(spec: ResizeSpec, size: tuple[int, int], changes: list[str]) -> tuple[Box, Box]:
+    """The part of the image that is taken, and the part of the result that it fills."""
+    target = spec.width, spec.height
     whole, full = (0, 0, *size), (0, 0, *target)
-    taken = _largest_inside(size, target) if frame.fit == "crop" else whole
-    filled = _largest_inside(target, size) if frame.fit == "pad" else full
+    taken = _largest_inside(size, target) if spec.fit == "crop" else whole
+    filled = _largest_inside(target, size) if spec.fit == "pad" else full
     if taken != whole:
-        changes.append("cropped to the central square" if frame.height == frame.width else "cropped to the middle")
+        changes.append("cropped to the central square" if spec.height == spec.width else "cropped to the middle")
     elif filled != full:
         changes.append("padded")
-    elif frame.fit == "stretch" and size[0] * frame.height != size[1] * frame.width:
+    elif spec.fit == "stretch" and size[0] * spec.height != size[1] * spec.width:
         changes.append("stretched")
     if _size_of(taken) != _size_of(filled):
         changes.append("shrunk" if np.prod(_size_of(taken)) > np.prod(_size_of(filled)) else "enlarged")
@@ -101,19 +105,19 @@ def _place(frame: Frame, size: tuple[int, int], changes: list[str]) -> tuple[Box
 
 
 def has_stray_hidden_colour(pixels: np.ndarray) -> bool:
-    """Whether a clear one of these RGBA pixels has another colour than `framed` gives it."""
+    """Whether a clear one of these RGBA pixels has another colour than `resize` gives it."""
     return bool((pixels[pixels[..., 3] == 0, :3] != HIDDEN_COLOUR).any())
 
 
-def framed(image: Image.Image, frame: Frame, background: str, changes: list[str]) -> np.ndarray:
-    """uint8 HWC. Padding has the colour `background`, or is clear if the frame has alpha."""
-    image = _in_colours_of(frame, image, changes)
-    taken, filled = _place(frame, image.size, changes)
-    mode, bars = ("RGBA", 0) if frame.keeps_alpha else (image.mode, background)
-    canvas = Image.new(mode, (frame.width, frame.height), bars)
-    canvas.paste(_resized(image, _size_of(filled), taken, frame.resample), filled)
-    pixels = np.array(canvas).reshape(frame.shape)
-    if frame.keeps_alpha:
+def resize(image: Image.Image, spec: ResizeSpec, background: str, changes: list[str]) -> np.ndarray:
+    """uint8 HWC. Padding has the colour `background`, or is clear if the result has alpha."""
+    image = _in_colours_of(spec, image, changes)
+    taken, filled = _place(spec, image.size, changes)
+    mode, bars = ("RGBA", 0) if spec.keeps_alpha else (image.mode, background)
+    canvas = Image.new(mode, (spec.width, spec.height), bars)
+    canvas.paste(_resized(image, _size_of(filled), taken, spec.resample), filled)
+    pixels = np.array(canvas).reshape(spec.shape)
+    if spec.keeps_alpha:
         pixels[pixels[..., 3] == 0, :3] = HIDDEN_COLOUR
     return pixels
 
@@ -130,33 +134,50 @@ def _resized_across(images: np.ndarray, width: int, left: int, right: int) -> np
     return np.asarray(resized).reshape(*images.shape[:2], width, -1)
 
 
-def framed_together(images: np.ndarray, frame: Frame, changes: list[str]) -> np.ndarray:
-    """`framed` for opaque uint8 NHWC images, all at once."""
+def resize_together(images: np.ndarray, spec: ResizeSpec, changes: list[str]) -> np.ndarray:
+    """`resize` for opaque uint8 NHWC images, all at once."""
     count, height, width, channels = images.shape
     if not images.flags.c_contiguous:  # From NCHW, this is twice as fast as numpy's own copy.
         images = np.stack([images[..., channel] for channel in range(channels)], axis=-1)
-    if channels != frame.channels:
-        converted = _in_colours_of(frame, _as_one_tall_image(images), changes)
-        images = np.asarray(converted).reshape(count, height, width, frame.channels)
-    (left, top, right, bottom), filled = _place(frame, (width, height), changes)
-    if images.shape[1:] == frame.shape:
+    if channels != spec.channels:
+        converted = _in_colours_of(spec, _as_one_tall_image(images), changes)
+        images = np.asarray(converted).reshape(count, height, width, spec.channels)
+    (left, top, right, bottom), filled = _place(spec, (width, height), changes)
+    if images.shape[1:] == spec.shape:
         return images
     across = _resized_across(images, _size_of(filled)[0], left, right)
     down = _resized_across(across.swapaxes(1, 2), _size_of(filled)[1], top, bottom).swapaxes(1, 2)
-    canvas = np.zeros((count, *frame.shape), np.uint8)
+    canvas = np.zeros((count, *spec.shape), np.uint8)
     canvas[:, filled[1] : filled[3], filled[0] : filled[2]] = down
     return canvas
 
 
-def can_frame_together(shape: tuple[int, ...], frame: Frame) -> bool:
-    """Whether `framed_together` gives exactly what `framed` does for HWC images of this shape, and sooner."""
-    if shape[2] == 4 or frame.keeps_alpha:
+def can_resize_together(shape: tuple[int, ...], spec: ResizeSpec) -> bool:
+    """Whether `resize_together` gives exactly what `resize` does for HWC images of this shape, and sooner."""
+    if shape[2] == 4 or spec.keeps_alpha:
         return False
-    if shape[:2] == frame.shape[:2]:
+    if shape[:2] == spec.shape[:2]:
         return True
-    if max(*shape[:2], frame.height, frame.width) > MAX_SIDE_TOGETHER or frame.resample != "lanczos":
+    if max(*shape[:2], spec.height, spec.width) > MAX_SIDE_TOGETHER or spec.resample != "lanczos":
         return False
     # For some shapes Pillow resizes down and then across, which rounds otherwise. Its rule differs by version.
     noise = np.random.default_rng(0).integers(0, 256, (32, *shape), np.uint8)
-    each = [framed(_as_one_tall_image(image[None]), frame, "black", []) for image in noise]
-    return np.array_equal(framed_together(noise, frame, []), each)
+    each = [resize(_as_one_tall_image(image[None]), spec, "black", []) for image in noise]
+    return np.array_equal(resize_together(noise, spec, []), each)
+
+
+def crop_advice(spec: ResizeSpec, aspects: Counter[float]) -> str:
+    """What the crop discards, if that is much. `aspects` counts the images by their width over their height."""
+
+    def discarded(size: tuple[int, int]) -> float:
+        ratios = np.array(list(aspects)) * size[0] / size[1]
+        return float(1 - np.average(np.minimum(ratios, 1 / ratios), weights=list(aspects.values())))
+
+    size = spec.height, spec.width
+    if spec.fit != "crop" or (lost := discarded(size)) < NOTABLE_CROP:
+        return ""
+    advice = f'discards {lost:.0%} of the average image; data.fit = "pad" or "stretch" keeps it all'
+    best = min(GridSizes(max(size), max(size)).all(), key=discarded, default=size)
+    if discarded(best) <= lost / 2:
+        advice += f", and data.size = {size_text(*best)}, if the model takes it, keeps {1 - discarded(best):.0%}"
+    return advice

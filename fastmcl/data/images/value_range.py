@@ -1,4 +1,4 @@
-"""Which values are black and white: one rule for arrays and for pictures of more than 8 bits, over a whole set."""
+"""Which values are black and white: one rule for arrays and for images of more than 8 bits, over a whole dataset."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -63,7 +63,7 @@ class Ranges:
     chosen: dict[str, Range] = field(default_factory=dict)
 
     def of(self, kind: str) -> Range:
-        """The range for a type of value. Until the whole set has been seen it is the likeliest one."""
+        """The range for a type of value. Until the whole dataset has been seen it is the likeliest one."""
         if kind in self.chosen:
             return self.chosen[kind]
         if kind == "uint8":
@@ -71,9 +71,9 @@ class Ranges:
         return self.given or ((0, 1) if kind in ("float", "bool") else SIXTEEN_BITS)
 
     def choose(self, extent: Extent, holder: str) -> None:
-        """Settle the range of all the set's values of one type."""
+        """Settle the range of all the dataset's values of one type."""
         given = self.given
-        # A run's range also reaches the sets that it is compared with, where ordinary bytes must stay bytes.
+        # A run's range also reaches the datasets that it is compared with, where ordinary bytes must stay bytes.
         if given and extent.kind == "uint8" and not (given[0] >= 0 and extent.high <= given[1] <= 255):
             given = None
         chosen = given or _evident_range(extent)

@@ -6,29 +6,17 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from fastmcl.data.account import some
-from fastmcl.data.extras import import_extra
-from fastmcl.errors import UserError
-from fastmcl.files import explaining
+from fastmcl.data.readers.reader import import_extra
+from fastmcl.data.report import some
 
 DELIMITERS = "\t;,"
 MAX_TITLE_LINES = 5
 
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Name the file in whatever goes wrong with it."""
-    try:
-        with explaining("read", path):
-            yield
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except (ValueError, csv.Error) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+Record = dict[str, list[Any]]
+"""The values under each lower-case column name, which a CSV file can repeat."""
 
 
 def as_text(file: BinaryIO) -> TextIO:
@@ -77,7 +65,7 @@ def commented_names(comment: str, count: int) -> list[str] | None:
 
 
 def csv_rows(text: TextIO) -> Iterator[tuple[int, list[str]]]:
-    """The rows of a table that names pictures, the header first."""
+    """The rows of a table that names images, the header first."""
     comment, rows = csv_table(text)
     for number, row in itertools.islice(rows, 1):
         names = commented_names(comment, len(row))
@@ -100,10 +88,6 @@ def _check_width(number: int, row: list[str], header: list[str]) -> None:
             f"line {number} has more fields than the header ({some(header[:width])}). "
             "The header must come first, and a text that holds the separator needs quotes"
         )
-
-
-Record = dict[str, list[Any]]
-"""The values under each lower-case column name, which a CSV file can repeat."""
 
 
 def _csv_records(file: BinaryIO) -> Iterator[tuple[int, Record]]:

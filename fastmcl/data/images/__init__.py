@@ -1,0 +1,1 @@
+"""One image, from a file or an array, to the pixels that training sees."""
