@@ -1,22 +1,33 @@
 """`fastmcl sample`, `interpolate`, `project` and `export`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from fastmcl.cli.options import Device, Plugins, Reverse, RunPath, Seed, Step
 
+if TYPE_CHECKING:
+    from fastmcl.run import Run
+
 Truncation = Annotated[float | None, Option(help="For StyleGAN2: from 1, all the variety, to 0, the mean image.")]
-Seeds = Annotated[str | None, Option(metavar="3-5,9", help="Each seed names one picture, whatever else is asked for.")]
+Seeds = Annotated[str | None, Option(metavar="3-5,9", help="Each seed names one image, whatever else is asked for.")]
 Latents = Annotated[list[Path] | None, Option(help="A file from --save-latents or from project. Repeatable.")]
 Classes = Annotated[list[str] | None, Option("--class", help="A label or a sub-folder's name. Repeatable.")]
 Texts = Annotated[list[str] | None, Option("--text", help="A caption. Repeatable.")]
-Inputs = Annotated[Path | None, Option("--input", help="A picture, or a set of them, to translate.")]
+Inputs = Annotated[Path | None, Option("--input", help="An image, or several, to translate.")]
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+@contextmanager
+def _opened(run: Path, device: str, step: int | None) -> Iterator["Run"]:
+    """A run whose warnings and progress go to the terminal."""
+    from fastmcl.cli import terminal
+    from fastmcl.run import Run
+
+    with terminal.counters() as progress:
+        yield Run(run, device, step, terminal.warn, progress)
 
 
 def _of(step: int) -> str:
@@ -26,7 +37,7 @@ def _of(step: int) -> str:
 
 def sample(
     run: RunPath,
-    out: Annotated[Path, Option(help="FILE.png for one sheet, FILE.npy for an array, or a new folder for a PNG each.")],
+    out: Annotated[Path, Option(help="FILE.png for one grid, FILE.npy for an array, or a new folder for a PNG each.")],
     seeds: Seeds = None,
     latents: Latents = None,
     save_latents: Annotated[Path | None, Option(help="Also write the samples' latents to FILE.npz.")] = None,
@@ -40,7 +51,7 @@ def sample(
     truncation: Truncation = None,
     classes: Classes = None,
     texts: Texts = None,
-    pictures: Inputs = None,
+    inputs: Inputs = None,
     reverse: Reverse = False,
     step: Step = None,
     device: Device = "auto",
@@ -48,13 +59,11 @@ def sample(
 ) -> None:
     """Generate samples from a run's averaged generator."""
     from fastmcl.cli import terminal
-    from fastmcl.evaluation.run import Run
 
-    options = _given(seeds=seeds, latents=latents, truncation=truncation, classes=classes, texts=texts, inputs=pictures)
-    with terminal.counters() as counting:
-        opened = Run(run, device, step, terminal.warn, counting)
+    options = {"latents": latents, "truncation": truncation, "classes": classes, "texts": texts, "inputs": inputs}
+    with _opened(run, device, step) as opened:
         total = opened.save_samples(
-            out, count, seed=seed, head=head, save_latents=save_latents, reverse=reverse, **options
+            out, count, seeds=seeds, seed=seed, head=head, save_latents=save_latents, reverse=reverse, **options
         )
     also = "" if save_latents is None else f", and their latents to {save_latents}"
     terminal.say(f"wrote {total:,} sample{'s' * (total != 1)} {_of(opened.step)}to {out}{also}")
@@ -71,30 +80,28 @@ def interpolate(
     truncation: Truncation = None,
     classes: Classes = None,
     texts: Texts = None,
-    pictures: Inputs = None,
+    inputs: Inputs = None,
     reverse: Reverse = False,
     step: Step = None,
     device: Device = "auto",
     plugin: Plugins = None,
 ) -> None:
-    """Make a looping video through some seeds' pictures."""
+    """Make a looping video through some seeds' images."""
     from fastmcl.cli import terminal
-    from fastmcl.evaluation.run import Run
 
-    options = _given(seeds=seeds, latents=latents, truncation=truncation, classes=classes, texts=texts, inputs=pictures)
-    with terminal.counters() as counting:
-        opened = Run(run, device, step, terminal.warn, counting)
-        total = opened.save_interpolation(out, frames=frames, fps=fps, scale=scale, reverse=reverse, **options)
+    options = {"latents": latents, "truncation": truncation, "classes": classes, "texts": texts, "inputs": inputs}
+    with _opened(run, device, step) as opened:
+        total = opened.save_interpolation(out, seeds, frames=frames, fps=fps, scale=scale, reverse=reverse, **options)
     terminal.say(f"wrote {total:,} frames {_of(opened.step)}to {out}")
 
 
 def project(
     run: RunPath,
-    pictures: Annotated[Path, Option("--input", help="The picture to redraw, or a set of them.")],
+    images: Annotated[Path, Option("--input", help="The image to redraw, or several.")],
     out: Annotated[
         Path | None, Option(help="NAME.png or NAME.npz: both are written. By default INPUT-projected.png, here.")
     ] = None,
-    steps: Annotated[int | None, Option(help="Of gradient descent, for each picture; by default 500.")] = None,
+    steps: Annotated[int, Option(help="Of gradient descent, for each image.")] = 500,
     classes: Annotated[
         list[str] | None, Option("--class", help="Search this class, and not all of them. Repeatable.")
     ] = None,
@@ -103,14 +110,12 @@ def project(
     device: Device = "auto",
     plugin: Plugins = None,
 ) -> None:
-    """Find the latent that best redraws a picture. It needs no download."""
+    """Find the latent that best redraws an image. It needs no download."""
     from fastmcl.cli import terminal
-    from fastmcl.evaluation.run import Run
 
-    out = out or Path(f"{pictures.resolve().stem}-projected.png")
-    with terminal.counters() as counting:
-        opened = Run(run, device, step, terminal.warn, counting)
-        errors = opened.project(pictures, out, seed=seed, **_given(steps=steps, classes=classes)).errors
+    out = out or Path(f"{images.resolve().stem}-projected.png")
+    with _opened(run, device, step) as opened:
+        errors = opened.project(images, out, steps=steps, seed=seed, classes=classes).errors
     spread = "" if len(errors) == 1 else f" on average, from {errors.min():.1f} to {errors.max():.1f}"
     terminal.say(f"the root mean square error is {errors.mean():.1f} levels of 255{spread}")
     terminal.say(f"wrote {out} and {out.with_suffix('.npz' if out.suffix.lower() == '.png' else '.png')}")
@@ -130,10 +135,9 @@ def export(
     It runs without fastmcl.
     """
     from fastmcl.cli import terminal
-    from fastmcl.evaluation.run import Run
 
-    opened = Run(run, device, step, terminal.warn)
-    shapes = opened.export(out, truncation=truncation, reverse=reverse)
+    with _opened(run, device, step) as opened:
+        shapes = opened.export(out, truncation=truncation, reverse=reverse)
     *inputs, output = (f"[{', '.join(map(str, ['N', *shape]))}]" for shape in shapes)
     terminal.say(f"wrote {out}: it maps {' and '.join(inputs)} to {output}")
     if opened.classes:

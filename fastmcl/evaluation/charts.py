@@ -30,7 +30,7 @@ def run_colour(number: int) -> str:
 
 
 def curves(by_axis: dict[str, list[Line]]) -> bytes:
-    """One panel for each x axis. Names stay out of the picture, where a font could lack their letters."""
+    """One panel for each x axis. Names stay out of the image, where a font could lack their letters."""
     figure = Figure(figsize=(5.6, 2.3), layout="constrained")
     panels: Any = figure.subplots(1, len(by_axis), sharey=True)
     for axes, (label, lines) in zip(panels, by_axis.items(), strict=True):

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from fastmcl.devices import is_out_of_memory
+from fastmcl.device import is_out_of_memory
 from fastmcl.errors import UserError
 from fastmcl.evaluation.pixels import colour_images, pixel_rows
 
@@ -41,7 +42,7 @@ class Features:
         if self.network is None:
             return pixel_rows(samples), None
         images = colour_images(samples, self.device)
-        # TF32 would move a score in its third digit from one card to the next.
+        # TF32 would move a score in its third digit from one GPU to the next.
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             rows, logits = zip(*map(self.network, images.split(NETWORK_BATCH)), strict=True)
         return torch.cat(rows).cpu().numpy(), None if logits[0] is None else torch.cat(logits).cpu().numpy()
@@ -105,6 +106,26 @@ def _open(source: str, side: int | None) -> tuple[Any, Network, bool]:
     return *_inception(path), standard
 
 
+def weights_digest(network: torch.nn.Module, prefix: str = "") -> str:
+    digest = hashlib.sha256(prefix.encode())
+    for tensor in network.state_dict().values():
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+@contextmanager
+def loading(what: str, remedy: str) -> Iterator[None]:
+    """Explains a failure to load a pretrained network."""
+    try:
+        yield
+    except ImportError as error:
+        raise UserError(f"{what} need the package {error.name}: install fastmcl's extra [eval]") from error
+    except Exception as error:  # Each library passes on whatever the network or a file raises.
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
+        raise UserError(f"cannot load {what} ({' '.join(str(error).split())[:300]}). {remedy}") from error
+
+
 def load_features(name: str, device: torch.device) -> Features:
     """`name` may end in @SIDE, to run a timm or DINOv2 model at another size than it was trained on."""
     if name == "pixels":
@@ -113,30 +134,15 @@ def load_features(name: str, device: torch.device) -> Features:
     source, side = (source, int(suffix)) if source and suffix.isdecimal() else (name, None)
     if side is not None and (source in ("inception", "pixels") or source.endswith(".pth") or not 14 <= side <= 1024):
         raise UserError(f"in {name}, @SIDE must be from 14 to 1024, and goes with a timm or DINOv2 model only")
-    try:
+    remedy = "For an offline node, run `hf download NAME --local-dir FOLDER` elsewhere and give FOLDER"
+    if source == "inception":
+        remedy = f"On a machine with a network, download {STANDARD_WEIGHTS_URL} and give its path"
+    with loading(f"the features {name}", f"{remedy} as --features or eval.features"):
         with torch.random.fork_rng(devices=[]):
             model, network, standard = _open(source, side)
-        model.to(device).eval()
-        digest = hashlib.sha256(str(side).encode())
-        for tensor in model.state_dict().values():
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        public = name
+        digest = weights_digest(model.to(device).eval(), str(side))
         if source != "inception" and Path(source).expanduser().exists():  # Scores are passed on, and paths must not be.
-            public = "inception" if standard else f"local weights {digest.hexdigest()[:12]}"
-        features = Features(public, digest.hexdigest(), standard, network, device)
+            name = "inception" if standard else f"local weights {digest[:12]}"
+        features = Features(name, digest, standard, network, device)
         features(np.zeros((1, 32, 32, 3), np.uint8))  # A model that cannot take this size fails now, not hours later.
         return features
-    except ImportError as error:
-        raise UserError(f"the features {name} need the package {error.name}: install fastmcl's extra [eval]") from error
-    except Exception as error:  # Each library passes on whatever the network or a file raises.
-        if isinstance(error, UserError) or is_out_of_memory(error):
-            raise
-        remedy = (
-            f"On a machine with a network, download {STANDARD_WEIGHTS_URL} and give its path"
-            if source == "inception"
-            else "For an offline node, run `hf download NAME --local-dir FOLDER` elsewhere and give FOLDER"
-        )
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(
-            f"cannot load the features {name} ({cause}). {remedy} as --features or eval.features"
-        ) from error

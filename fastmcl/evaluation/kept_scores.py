@@ -19,7 +19,7 @@ LogMark = tuple[int, float]
 class KeptScores(BaseModel):
     step: int
     data: str
-    """The real set, in words that hold no path."""
+    """The real dataset, in words that hold no path."""
     data_digest: str
     reverse: bool
     method: dict[str, Any]
@@ -46,11 +46,11 @@ def last_log(run: RunFolder, step: int) -> LogMark | None:
     return max((mark for mark in _log_marks(run) if mark[0] <= step), default=None)
 
 
-def keep(run: RunFolder, kept: KeptScores, generator_digest: str, sheet: bytes | None) -> list[Path]:
-    """It replaces only the same scores of the same generator, by the same method against the same set."""
+def keep(run: RunFolder, kept: KeptScores, generator_digest: str, closest_pairs: bytes | None) -> list[Path]:
+    """It replaces only the same scores of the same generator, by the same method against the same dataset."""
     key = cache_key([kept.comparison(), generator_digest, sorted(kept.scores)])[:12]
     path = run.path / FOLDER / f"step-{kept.step:010d}-{key}.json"
-    files = {} if sheet is None else {path.with_suffix(".png"): sheet}
+    files = {} if closest_pairs is None else {path.with_suffix(".png"): closest_pairs}
     files[path] = (json.dumps(kept.model_dump(), indent=1) + "\n").encode()
     with locked(path.with_name(".lock")):
         for file, content in files.items():

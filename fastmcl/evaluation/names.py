@@ -16,7 +16,7 @@ NAMES = {
     "jsd": "JSD",
     "diversity": "feature diversity",
     "lpips": "LPIPS diversity",
-    "nearest_distance": "distance to the nearest real picture",
+    "nearest_distance": "distance to the nearest real image",
     "real_nearest_distance": "that distance within the real set",
     "near_copies": "share of near copies",
     "real_near_copies": "that share within the real set",

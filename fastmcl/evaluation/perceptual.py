@@ -12,9 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from fastmcl.data.decode import Progress
-from fastmcl.devices import is_out_of_memory
-from fastmcl.errors import UserError
+from fastmcl.data.report import Progress
+from fastmcl.evaluation.features import loading
 from fastmcl.evaluation.pixels import colour_images
 
 LPIPS_CHOICES = ("alex", "vgg", "off")
@@ -22,7 +21,7 @@ ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 VGG_REPOSITORY, VGG_FILE = "timm/vgg16.tv_in1k", "model.safetensors"
 """torchvision's VGG-16 weights, on the Hugging Face hub."""
 SMALLEST_SIDE = 32
-"""AlexNet's layers leave nothing of a smaller picture."""
+"""AlexNet's layers leave nothing of a smaller image."""
 PIXELS_AT_ONCE = 2**18
 
 
@@ -32,8 +31,8 @@ class Lpips:
     device: torch.device
 
     def __call__(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """The distance of each pair of stored pictures."""
-        images = [colour_images(pictures, self.device) / 127.5 - 1 for pictures in (first, second)]
+        """The distance of each pair of stored images."""
+        images = [colour_images(stored, self.device) / 127.5 - 1 for stored in (first, second)]
         if (short := min(first.shape[1:3])) < SMALLEST_SIDE:
             size = [side * SMALLEST_SIDE // short for side in first.shape[1:3]]
             images = [interpolate(side, size, mode="bilinear") for side in images]
@@ -59,7 +58,7 @@ def _remedy(network: str) -> str:
 
 def load_lpips(network: str, device: torch.device) -> Lpips:
     """`network` is alex or vgg."""
-    try:
+    with loading(f"the weights of {network}", _remedy(network)):
         from lpips import LPIPS
 
         weights = _trunk_weights(network)
@@ -69,13 +68,6 @@ def load_lpips(network: str, device: torch.device) -> Lpips:
         # It cuts torchvision's `features` into slices, and keeps the layers' numbers.
         model.net.load_state_dict({k: weights[f"features.{k.partition('.')[2]}"] for k in model.net.state_dict()})
         return Lpips(model.to(device), device)
-    except ImportError as error:
-        raise UserError(f"it needs the package {error.name}: install fastmcl's extra [eval]") from error
-    except Exception as error:  # Each library passes on whatever the network or a file raises.
-        if is_out_of_memory(error):
-            raise
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(f"cannot load the weights of {network} ({cause}). {_remedy(network)}") from error
 
 
 def lpips_diversity(

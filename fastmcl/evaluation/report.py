@@ -16,17 +16,16 @@ from fastmcl.evaluation.charts import Line, curves, run_colour, stacked_shares
 from fastmcl.evaluation.kept_scores import KeptScores, owning_run, read_kept
 from fastmcl.evaluation.names import class_table, describe_method, format_score, named_scores, score_names
 from fastmcl.files import explaining, require_suffix, write_atomically
-from fastmcl.inference.arguments import AnyPath, optional_path, user_path
-from fastmcl.inference.conditions import like_the_data
-from fastmcl.inference.sheets import grid, png, scatter
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.arguments import AnyPath, Feedback, optional_path, user_path
+from fastmcl.inference.generator import TrainedRun
+from fastmcl.inference.write import grid, png, scatter
 from fastmcl.runs.best import ranking_score
 from fastmcl.runs.folder import RunFolder
 from fastmcl.runs.outputs import check_output, run_inputs
 from fastmcl.torch_defaults import torch_defaults
 
 SHARE = "discriminator.share"
-SHEETS_OVER_TIME = 5
+GRIDS_OVER_TIME = 5
 IMAGES_PER_HEAD, DRAWS_PER_HEAD = 12, 100
 NOT_PLOTTED = ("modes", "real_components", "class_score_std", "classifier_accuracy")
 STYLE = """
@@ -34,8 +33,8 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1200px; ma
 h2 { margin-top: 2em; border-bottom: 1px solid #ccc } h3, td, th { overflow-wrap: anywhere }
 table { border-collapse: collapse } td, th { padding: .2em .8em; text-align: left; border-bottom: 1px solid #eee }
 .figures { display: flex; flex-wrap: wrap; gap: 1em } figure { margin: 0; width: 560px; max-width: 100% }
-figure.sheet { width: 370px } img { width: 100% } .sheet img, .pixels img { image-rendering: pixelated }
-.sheet img, .pixels img { background: repeating-conic-gradient(#ddd 0 25%, #fff 0 50%) 0 0 / 12px 12px }
+figure.grid { width: 370px } img { width: 100% } .grid img, .pixels img { image-rendering: pixelated }
+.grid img, .pixels img { background: repeating-conic-gradient(#ddd 0 25%, #fff 0 50%) 0 0 / 12px 12px }
 .wide { overflow-x: auto } .wide td { white-space: nowrap } .wide th { min-width: 7em }
 figcaption { font-weight: 600 } .key { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 """
@@ -69,8 +68,8 @@ class _Run:
         self.label = f'<span class="key" style="background: {run_colour(number)}"></span>{escape(name)}'
 
 
-def _figure(caption: str, picture: bytes, kind: str = "chart") -> str:
-    image = f'<img alt="{escape(caption)}" src="data:image/png;base64,{base64.b64encode(picture).decode()}">'
+def _figure(caption: str, content: bytes, kind: str = "chart") -> str:
+    image = f'<img alt="{escape(caption)}" src="data:image/png;base64,{base64.b64encode(content).decode()}">'
     return f'<figure class="{kind}"><figcaption>{escape(caption)}</figcaption>{image}</figure>'
 
 
@@ -144,18 +143,18 @@ def _classes(run: _Run, kept: KeptScores) -> str:
 
 
 def _comparison(found: list[tuple[_Run, Path, KeptScores]]) -> str:
-    """Results by one method against one set, and the closest pairs at each run's last step among them."""
-    columns, sheets = [], {}
+    """Results by one method against one dataset, and the closest pairs at each run's last step among them."""
+    columns, grids = [], {}
     for run, path, kept in found:
         scores = named_scores(kept.scores | {"method": kept.method})
         columns.append({"step": f"{kept.step:,}"} | {name: format_score(value) for name, value in scores.items()})
-        if (sheet := path.with_suffix(".png")).exists():
-            sheets[run.name] = kept.step, sheet
+        if (pairs := path.with_suffix(".png")).exists():
+            grids[run.name] = kept.step, pairs
     figures = []
-    for name, (step, sheet) in sheets.items():
-        caption = f"Closest pairs of {name} at step {step:,}: each sample, then its nearest real picture"
-        with explaining("read", sheet):
-            figures.append(_figure(caption, sheet.read_bytes(), "pixels"))
+    for name, (step, pairs) in grids.items():
+        caption = f"Closest pairs of {name} at step {step:,}: each sample, then its nearest real image"
+        with explaining("read", pairs):
+            figures.append(_figure(caption, pairs.read_bytes(), "pixels"))
     title = f"Against {_public(kept.data)}{', in reverse' if kept.reverse else ''}"
     table = _table([run for run, _, _ in found], columns)
     classes = "".join(_classes(run, kept) for run, _, kept in found if kept.per_class)
@@ -175,11 +174,12 @@ def _all_scores(runs: list[_Run], warn: Callable[[str], None]) -> str:
     return content or "<p>None yet. Run <code>fastmcl eval</code>, or train with <code>eval.every</code> set.</p>"
 
 
-def specialisation_sheet(trained: TrainedRun) -> bytes:
+def specialisation_grid(trained: TrainedRun) -> bytes:
     """A row of generated images for each head, from head 0 down. Points are coloured by head instead."""
     assert trained.heads is not None
     shape = trained.shapes.sample
-    batches = trained.generate_with_experts(DRAWS_PER_HEAD * trained.heads, 0, like_the_data(trained, 0))
+    drawn = trained.batches(DRAWS_PER_HEAD * trained.heads, 0, trained.condition.draw(trained, 0))
+    batches = ((batch.samples, trained.experts(batch.samples, batch.conditions)) for batch in drawn)
     if len(shape) == 1:
         points, experts = map(np.concatenate, zip(*batches, strict=True))
         return scatter(points, experts)
@@ -198,6 +198,9 @@ def specialisation_sheet(trained: TrainedRun) -> bytes:
     )
 
 
+specialisation_sheet = specialisation_grid  # ALIAS
+
+
 def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
     logged = [record for record in run.records if SHARE in record]
     if not logged or run.settings["model.heads"] == 1:
@@ -205,26 +208,26 @@ def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
     shares = stacked_shares([record["step"] for record in logged], [record[SHARE] for record in logged])
     figures = [_figure("Each head's share of the real samples", shares)]
     try:
-        trained = TrainedRun.open(run.folder.path, device, warn)
+        trained = TrainedRun.open(run.folder.path, device, Feedback(warn))
         is_image = len(trained.shapes.sample) > 1
         caption = f"Samples by expert at step {trained.step:,}"
         if is_image:
             caption += ": head 0 on top, grey where none was found"
-        figures.append(_figure(caption, specialisation_sheet(trained), "pixels" if is_image else "chart"))
+        figures.append(_figure(caption, specialisation_grid(trained), "pixels" if is_image else "chart"))
     except UserError as error:
-        warn(f"no specialisation sheet: {error}")
-        figures.append("<p>No specialisation sheet could be drawn.</p>")
+        warn(f"no specialisation grid: {error}")
+        figures.append("<p>No specialisation grid could be drawn.</p>")
     return _figures(figures)
 
 
 def _samples(run: _Run) -> str:
-    sheets = sorted(run.folder.samples.glob(f"step-{'[0-9]' * 10}.png"))
-    chosen = [sheets[i] for i in np.linspace(0, len(sheets) - 1, min(SHEETS_OVER_TIME, len(sheets))).astype(int)]
+    grids = sorted(run.folder.samples.glob(f"step-{'[0-9]' * 10}.png"))
+    chosen = [grids[i] for i in np.linspace(0, len(grids) - 1, min(GRIDS_OVER_TIME, len(grids))).astype(int)]
     captioned = {f"step {int(path.stem.removeprefix('step-')):,}": path for path in chosen}
     if (real := run.folder.real_sheet).exists():
         captioned["real data"] = real
     with explaining("read", run.folder.samples):
-        return _figures(_figure(caption, path.read_bytes(), "sheet") for caption, path in captioned.items())
+        return _figures(_figure(caption, path.read_bytes(), "grid") for caption, path in captioned.items())
 
 
 def _settings(runs: list[_Run]) -> str:

@@ -1,43 +1,39 @@
-"""Scoring batches of samples against one real set."""
+"""Scoring batches of samples against one real dataset."""
 
 import hashlib
 import importlib.util
-import io
 from collections.abc import Iterable, Iterator
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from fastmcl.config import Config
+from fastmcl.config.data import DataSettings
 from fastmcl.config.local_paths import require_paths
-from fastmcl.data import ring
 from fastmcl.data.arrays import release_pages, slices
-from fastmcl.data.decode import Progress
-from fastmcl.data.load import Samples, cache_folder
-from fastmcl.data.real_set import is_ring
+from fastmcl.data.cache import cache_folder
+from fastmcl.data.dataset import Dataset
+from fastmcl.data.report import Progress
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features, load_features
-from fastmcl.evaluation.names import STANDARDISED
 from fastmcl.evaluation.per_class import ENOUGH, Classed, ClassScores, class_scores
-from fastmcl.evaluation.pixels import BACKGROUND, pixel_rows
-from fastmcl.evaluation.stacked_modes import classifier_for, count_modes, stacked_scores
-from fastmcl.files import locked, write_atomically
-from fastmcl.inference.trained import Pick, TrainedRun, picker
-from fastmcl.metrics.class_score import ClassScore
+from fastmcl.evaluation.pixels import pixel_rows
+from fastmcl.evaluation.summary import FeatureSummary
+from fastmcl.files import atomic_file, locked
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.metrics.clusters import cluster_centres, histogram, ndb_and_jsd, prd_scores
 from fastmcl.metrics.heads import dead_heads, purity
 from fastmcl.metrics.kernel import kernel_distance
-from fastmcl.metrics.moments import Moments, Standardiser, frechet_distance, principal_components
+from fastmcl.metrics.moments import Moments, Standardiser, principal_components
 from fastmcl.metrics.neighbours import knn_precision_and_recall
+from fastmcl.tasks.conditions import Pick, picker
 from fastmcl.tasks.task import task_for
 
 STATISTICS_VERSION = 2
-"""Raise it whenever the cached statistics of the same real set would change."""
+"""Raise it whenever the cached statistics of the same dataset would change."""
 MOST_CLUSTERED = 10_000
-"""k-means, KID and k-NN need their rows in memory, so they see this many of each set."""
+"""k-means, KID and k-NN need their rows in memory, so they see this many of each side."""
 MOST_PAIRS = 2000
 NDB_BINS = 100
 BATCH = 256
@@ -67,18 +63,23 @@ def too_few_samples(count: int, dimensions: int) -> list[str]:
     ]
 
 
-def classes_of(samples: Samples, chosen: np.ndarray, seed: int) -> Classed | None:
-    """Those of a stored dataset whose `chosen` rows are scored, if it has any."""
-    labels = samples.read_labels()
+def classes_of(dataset: Dataset, chosen: np.ndarray, seed: int) -> Classed | None:
+    """Those of a dataset whose `chosen` rows are scored, if it has any."""
+    labels = dataset.labels
     if labels is None:
         return None
 
     def more(numbers: list[int]) -> tuple[list[int], Iterable[np.ndarray]]:
         rng = np.random.default_rng(seed)
         rows = [rng.permutation(np.flatnonzero(labels == number))[:ENOUGH] for number in numbers]
-        return [*map(len, rows)], shuffled_batches(samples.array, np.concatenate(rows))
+        return [*map(len, rows)], shuffled_batches(dataset.array, np.concatenate(rows))
 
-    return Classed(samples.class_names(), labels[chosen], more)
+    return Classed(dataset.class_names(), labels[chosen], more)
+
+
+def in_pairs(pick: Pick) -> Pick:
+    """Each condition for two samples running."""
+    return lambda numbers: pick(numbers // 2)
 
 
 def _standardiser(points: np.ndarray) -> Standardiser:
@@ -88,74 +89,42 @@ def _standardiser(points: np.ndarray) -> Standardiser:
     return Standardiser.of(mean, squares / (len(points) - 1))
 
 
-class _Summary:
-    """What the scores need of one set."""
-
-    def __init__(self, features: Features, bin_centres: np.ndarray, count: int) -> None:
-        self._features, self._bin_centres = features, bin_centres
-        self.features, self.pixels = Moments(), Moments()
-        self.class_score, self.has_classes = ClassScore(count), False
-        self.bins = np.zeros(len(bin_centres), np.int64)
-        self._first_rows: list[np.ndarray] = []
-
-    def add(self, samples: np.ndarray) -> None:
-        (rows, logits), pixels = self._features(samples), pixel_rows(samples)
-        if self.features.count < MOST_CLUSTERED:
-            self._first_rows.append(rows[: MOST_CLUSTERED - self.features.count])
-        self.features.add(rows)
-        self.pixels.add(pixels)
-        self.bins += histogram(pixels, self._bin_centres)
-        if logits is not None:
-            self.has_classes = True
-            self.class_score.add(logits)
-
-    def first_rows(self) -> np.ndarray:
-        return np.concatenate(self._first_rows)
-
-
 class Scorer:
     def __init__(
         self,
-        real: Samples,
+        real: Dataset,
         features: Features,
         count: int,
         seed: int,
-        cache: Path,
-        progress: Progress,
-        is_ring: bool,
+        data: DataSettings,
+        progress: Progress = lambda done, total: None,
         *,
-        is_stacked: bool = False,
         in_full: bool = False,
     ) -> None:
         """`in_full` adds the slow scores, which training does without: the k-NN ones, and each class's."""
         if importlib.util.find_spec("sklearn") is None:
             raise UserError("scoring needs the package scikit-learn: install fastmcl's extra [eval]")
-        from fastmcl.metrics.modes import Modes  # SciPy takes a while to import.
+        from fastmcl.evaluation.modes import modes_of  # SciPy takes a while to import.
 
         self._real, self._features, self._count, self._seed, self._progress = real, features, count, seed, progress
-        self._in_full = in_full
+        self._in_full, self._scores_classes = in_full, in_full and not data.stack_channels
         self._chosen = choose(real.array, count, seed)
-        self._labels = real.read_labels()
         self._standard = _standardiser(real.array) if real.array.ndim == 2 else None
-        self._modes = Modes(ring.CENTRES, np.full(len(ring.CENTRES), ring.SIGMA)) if is_ring else None
-        self._modes_in_own_units = is_ring and self._labels is None
-        if self._standard is not None and self._labels is not None:
-            self._modes = Modes.of_classes(self._standard(real.array), self._labels)
-        self._classifier = classifier_for(real, cache) if is_stacked else None
+        self._modes = modes_of(real, data, self._standard)
 
         key = hashlib.sha256(ascii((STATISTICS_VERSION, features.identity, seed, real.array.shape[1:])).encode())
         for batch in shuffled_batches(real.array, self._chosen):
             key.update(self._compared(batch).tobytes())
-        path = cache / "statistics" / f"{key.hexdigest()[:32]}.npz"
+        path = cache_folder(data.cache) / "statistics" / f"{key.hexdigest()[:32]}.npz"
         with locked(path.with_suffix(".lock")):
             if not path.exists():
-                content = io.BytesIO()
-                np.savez(content, **self._real_statistics())
-                write_atomically(path, content.getvalue())
+                measured = self._real_statistics()
+                with atomic_file(path) as file:
+                    np.savez(file, **measured)
         with np.load(path) as statistics:
             self._statistics = dict(statistics)
         self.dimensions = len(self._statistics["mean"])
-        self.warnings = too_few_samples(min(count, len(self._chosen)), self.dimensions)
+        self.warnings = too_few_samples(len(self._chosen), self.dimensions)
 
     def _compared(self, samples: np.ndarray) -> np.ndarray:
         return samples if self._standard is None else self._standard(samples).astype(np.float32)
@@ -163,79 +132,60 @@ class Scorer:
     def _rows(self, samples: np.ndarray) -> np.ndarray:
         return self._features(self._compared(samples))[0]
 
-    def _summarise(self, batches: Iterable[np.ndarray], bin_centres: np.ndarray, count: int) -> _Summary:
-        summary = _Summary(self._features, bin_centres, count)
-        for batch in batches:
-            summary.add(self._compared(batch))
-            self._progress(summary.features.count, count)
-        return summary
+    def _summarise(
+        self, batches: Iterable[np.ndarray], count: int, bin_centres: np.ndarray
+    ) -> tuple[FeatureSummary, dict[str, Any]]:
+        """What the scores need of one side: its features' summary, its first features, and its pixels' statistics."""
+        summary, pixel_moments = FeatureSummary(self._features, count), Moments()
+        first_rows, bins = [], np.zeros(len(bin_centres), np.int64)
+        for batch in map(self._compared, batches):
+            (rows, logits), pixels = self._features(batch), pixel_rows(batch)
+            if summary.moments.count < MOST_CLUSTERED:
+                first_rows.append(rows[: MOST_CLUSTERED - summary.moments.count])
+            summary.add(rows, logits)
+            pixel_moments.add(pixels)
+            bins += histogram(pixels, bin_centres)
+            self._progress(summary.moments.count, count)
+        components = principal_components(pixel_moments.covariance)
+        return summary, {"rows": np.concatenate(first_rows), "bins": bins, "components": components}
 
     def _real_statistics(self) -> dict[str, Any]:
-        batches = partial(shuffled_batches, self._real.array)
-        pixels = np.concatenate([pixel_rows(self._compared(x)) for x in batches(self._chosen[:MOST_CLUSTERED])])
-        bin_centres = cluster_centres(pixels, NDB_BINS, self._seed)
-        summary = self._summarise(batches(self._chosen), bin_centres, len(self._chosen))
-        return {
-            "mean": summary.features.mean,
-            "covariance": summary.features.covariance,
-            "rows": summary.first_rows(),
-            "bin_centres": bin_centres,
-            "bins": summary.bins,
-            "components": principal_components(summary.pixels.covariance),
-        }
+        clustered = shuffled_batches(self._real.array, self._chosen[:MOST_CLUSTERED])
+        pixels = np.concatenate([pixel_rows(self._compared(batch)) for batch in clustered])
+        centres = cluster_centres(pixels, NDB_BINS, self._seed)
+        summary, rest = self._summarise(shuffled_batches(self._real.array, self._chosen), len(self._chosen), centres)
+        return rest | {"mean": summary.moments.mean, "covariance": summary.moments.covariance, "bin_centres": centres}
 
     def score(self, batches: Iterable[np.ndarray], count: int, classes: Classed | None = None) -> dict[str, Any]:
-        from fastmcl.metrics.modes import coverage
+        real, modes, on_modes = self._statistics, self._modes, np.zeros((), np.int64)
 
-        real, modes, classifier = self._statistics, self._modes, self._classifier
-        hits = np.zeros((), np.int64)
+        def counted(batch: np.ndarray) -> np.ndarray:
+            nonlocal on_modes
+            on_modes = on_modes if modes is None else on_modes + modes.count(batch)
+            return batch
 
-        def counting_hits() -> Iterator[np.ndarray]:
-            nonlocal hits
-            for batch in batches:
-                if modes is not None:
-                    hits = hits + modes.hits(batch if self._modes_in_own_units else self._compared(batch))
-                elif classifier is not None:
-                    hits = hits + count_modes(classifier, batch)
-                yield batch
-
-        summary = self._summarise(counting_hits(), real["bin_centres"], count)
-        moments, rows = summary.features, summary.first_rows()
-        scores: dict[str, Any] = {
-            "distance": frechet_distance(moments.mean, moments.covariance, real["mean"], real["covariance"])
-        }
-        if self._real.array.ndim > 2:  # A cubic kernel on coordinates would depend on their origin.
-            scores["kernel_distance"] = kernel_distance(rows, real["rows"])
-        if summary.has_classes:
-            scores["class_score"], scores["class_score_std"] = summary.class_score.result()
+        summary, ours = self._summarise(map(counted, batches), count, real["bin_centres"])
+        scores = summary.scores(
+            real["mean"],
+            real["covariance"],
+            self._real.array.shape[1:],
+            real_count=len(self._chosen),
+            prd_count=min(count, len(self._chosen), MOST_CLUSTERED),
+            ndb_bins=len(real["bins"]),
+            seed=self._seed,
+        )
+        if self._standard is None:  # A cubic kernel on coordinates would depend on their origin.
+            scores["kernel_distance"] = kernel_distance(ours["rows"], real["rows"])
         if self._features.standard:
-            scores["fid"], scores["inception_score"] = scores["distance"], scores["class_score"]
             scores["kid"] = scores["kernel_distance"]
-        scores["recall"], scores["precision"] = prd_scores(rows, real["rows"], self._seed)
+        scores["recall"], scores["precision"] = prd_scores(ours["rows"], real["rows"], self._seed)
         if self._in_full:
-            scores["knn_precision"], scores["knn_recall"] = knn_precision_and_recall(rows, real["rows"])
-        scores["ndb"], scores["jsd"] = ndb_and_jsd(summary.bins, real["bins"])
-        scores["components"] = principal_components(summary.pixels.covariance)
-        scores["real_components"] = int(real["components"])
+            scores["knn_precision"], scores["knn_recall"] = knn_precision_and_recall(ours["rows"], real["rows"])
+        scores["ndb"], scores["jsd"] = ndb_and_jsd(ours["bins"], real["bins"])
+        scores["components"], scores["real_components"] = ours["components"], int(real["components"])
         if modes is not None:
-            scores["modes"] = len(hits)
-            scores["modes_covered"], scores["on_mode"] = coverage(hits, count)
-        elif classifier is not None:
-            scores |= stacked_scores(classifier, hits)
-        scores["method"] = {
-            "features": "coordinates" if self._real.array.ndim == 2 else self._features.name,
-            "standard_inception": self._features.standard,
-            "generated_count": count,
-            "real_count": len(self._chosen),
-            "prd_count": min(count, len(self._chosen), MOST_CLUSTERED),
-            "ndb_bins": len(real["bins"]),
-            "seed": self._seed,
-        }
-        if self._real.array.shape[3:] == (4,):
-            scores["method"]["background"] = BACKGROUND
-        if self._standard is not None:
-            scores["method"] |= STANDARDISED
-        if self._in_full and classes and classifier is None and (per_class := self._per_class(classes, rows)):
+            scores |= {"modes": len(on_modes), **modes.scores(on_modes, count)}
+        if self._scores_classes and classes and (per_class := self._per_class(classes, ours["rows"])):
             scores["per_class"] = per_class
         return scores
 
@@ -251,42 +201,43 @@ class Scorer:
         return {name: class_scores(ours, theirs, are_images) for name, ours, theirs in zip(names, *sides, strict=True)}
 
     def _classes_of_run(self, trained: TrainedRun, pick: Pick | None) -> Classed | None:
-        if pick is None or not trained.shapes.classes:
+        names, condition = trained.shapes.classes, trained.condition
+        if pick is None or not names:
             return None
 
         def more(numbers: list[int]) -> tuple[list[int], Iterable[np.ndarray]]:
-            drawn = trained.generate(ENOUGH * len(numbers), self._seed, picker(np.array(numbers), ENOUGH))
-            return [ENOUGH] * len(numbers), drawn
+            values = condition.parse(trained, {"classes": [names[number] for number in numbers]}).values
+            return [ENOUGH] * len(numbers), trained.generate(ENOUGH * len(numbers), self._seed, picker(values, ENOUGH))
 
-        return Classed(trained.shapes.classes, pick(np.arange(min(self._count, MOST_CLUSTERED))), more)
+        return Classed(names, condition.classes_of(trained, pick(np.arange(min(self._count, MOST_CLUSTERED)))), more)
+
+    def conditions(self, trained: TrainedRun) -> Pick | None:
+        """As the real dataset has them."""
+        own = picker(trained.condition.of_dataset(self._real), seed=self._seed)
+        return own or trained.condition.draw(trained, self._seed)
 
     def _real_experts(self, trained: TrainedRun, rows: np.ndarray) -> np.ndarray:
-        classes = self._real.conditions if trained.shapes.classes else self._labels
-        return trained.real_experts(self._real.array, classes, rows)
-
-    def _diversity(self, trained: TrainedRun, pairs: int) -> float:
-        """The mean distance between the features of two samples with one condition."""
-        batches = trained.generate(2 * pairs, self._seed, picker(self._real.conditions, 2, self._seed))
-        rows = np.concatenate([*map(self._rows, batches)])
-        return float(np.linalg.norm(rows[::2] - rows[1::2], axis=1).mean())
+        conditions = trained.condition.of_dataset(self._real) if trained.condition.is_aligned else None
+        return trained.real_experts(self._real.array, conditions, rows)
 
     def score_run(self, trained: TrainedRun) -> dict[str, Any]:
-        pick = picker(self._real.conditions, seed=self._seed)
+        pick = self.conditions(trained)
         batches = trained.generate(self._count, self._seed, pick)
         scores = self.score(batches, self._count, self._classes_of_run(trained, pick))
         if pick is not None:
             pairs = scores["method"]["diversity_pairs"] = min(self._count // 2, MOST_PAIRS)
-            scores["diversity"] = self._diversity(trained, pairs)
+            rows = np.concatenate([*map(self._rows, trained.generate(2 * pairs, self._seed, in_pairs(pick)))])
+            scores["diversity"] = float(np.linalg.norm(rows[::2] - rows[1::2], axis=1).mean())
         if trained.heads is not None:
             experts = self._real_experts(trained, self._chosen)
             scores["heads_in_use"] = trained.heads - len(dead_heads(np.bincount(experts, minlength=trained.heads)))
-            if self._labels is not None:
-                scores["purity"] = purity(experts, self._labels[self._chosen])
+            if self._real.labels is not None:
+                scores["purity"] = purity(experts, self._real.labels[self._chosen])
         return scores
 
     def rehearse(self, trained: TrainedRun) -> None:
         """One batch through each network that `score_run` uses."""
-        for batch in trained.generate(min(self._count, trained.batch), self._seed, picker(self._real.conditions)):
+        for batch in trained.generate(min(self._count, trained.batch), self._seed, self.conditions(trained)):
             self._features(batch)
         if trained.heads is not None:
             self._real_experts(trained, self._chosen[: trained.batch])
@@ -299,8 +250,6 @@ def features_for(config: Config, device: torch.device) -> Features:
     return load_features(config.eval.features, device)
 
 
-def training_scorer(config: Config, real: Samples, device: torch.device) -> Scorer:
-    """Loads the weights and scores the real set now, so that what can fail does so before step one."""
-    features, cache = features_for(config, device), cache_folder(config.data.cache)
-    count, on_ring, stacked = config.eval.count, is_ring(config.data), config.data.stack_channels
-    return Scorer(real, features, count, 0, cache, lambda done, total: None, on_ring, is_stacked=stacked)
+def training_scorer(config: Config, real: Dataset, device: torch.device) -> Scorer:
+    """Loads the weights and scores the real dataset now, so that what can fail does so before step one."""
+    return Scorer(real, features_for(config, device), config.eval.count, 0, config.data)

@@ -1,14 +1,37 @@
-"""What a shell and the option parser do to a command's arguments, for the same arguments from Python."""
+"""What a shell, the option parser and the terminal do for a command, for the same call from Python."""
 
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from numbers import Integral
 from os import PathLike
 from os.path import expanduser
 from pathlib import Path
 
+from fastmcl.data.report import Progress
 from fastmcl.errors import UserError
 
 AnyPath = str | PathLike[str]
 LARGEST = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """Where a call's warnings and progress go."""
+
+    warn: Callable[[str], None] = warnings.warn
+    progress: Callable[[str], Progress] = lambda activity: lambda done, total: None
+    """From an activity's name to the function that is told how far it has come."""
+    wrote: Callable[[Path], None] = lambda path: None
+    """Told of each file that `eval` writes."""
+
+    def warn_all(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.warn(line)
+
+
+QUIET = Feedback()
+"""Python's warnings, and no progress."""
 
 
 def whole_number(name: str, value: object, least: int, most: int = LARGEST) -> int:

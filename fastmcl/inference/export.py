@@ -12,12 +12,11 @@ from typing import Any
 
 import torch
 
-from fastmcl.devices import is_out_of_memory
+from fastmcl.device import is_out_of_memory
 from fastmcl.errors import UserError
 from fastmcl.files import require_suffix, write_atomically
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 
-CONDITION_NAMES = {"class": "classes", "text": "embeddings", "image": "sources"}
 WHERE_FROM = ("stack_trace", "from_node", "source_fn_stack")
 """What torch notes of each operation's origin, with this machine's paths."""
 OPSET = 18
@@ -77,8 +76,8 @@ def _onnx(trained: TrainedRun) -> bytes:
         raise UserError("a .onnx file needs fastmcl's extra [onnx]: `pip install onnx onnxscript`")
     if sum(weight.nbytes for weight in trained.generator.state_dict().values()) > LARGEST_ONNX:
         raise UserError("one .onnx file holds at most 2 GiB, and this generator is larger; write a .pt2 file")
-    condition, program = trained.task.condition, _traced(trained)
-    inputs = ["noise"] if condition is None else ["noise", CONDITION_NAMES[condition]]
+    program = _traced(trained)
+    inputs = ["noise", trained.condition.input_name] if trained.condition else ["noise"]
     output = "points" if trained.shapes.are_points else "images"
     with _explained("ONNX cannot express this generator"), _quietly():
         exported = torch.onnx.export(

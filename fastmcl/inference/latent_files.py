@@ -1,7 +1,7 @@
 """Latents as arrays and files. docs/generating.md gives the format."""
 
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastmcl.data.array_files import read_array, reading_arrays
+from fastmcl.data.arrays import read_npy
+from fastmcl.data.report import reading
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, format_bytes, require_suffix
 from fastmcl.inference.arguments import user_path
-from fastmcl.inference.conditions import class_numbers
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.inference.latents import Latent
 from fastmcl.inference.seeds import MOST_LATENTS, listed_seeds
-from fastmcl.inference.trained import TrainedRun
 from fastmcl.models.registry import StyleBased
 
 LARGEST_FILE = 10**9
@@ -28,13 +28,17 @@ Source = str | PathLike[str] | np.ndarray | torch.Tensor | Mapping[str, Any]
 """A file, an array of latents, or the arrays of a .npz by name."""
 
 
-def _read(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+def _keys(trained: TrainedRun) -> set[str]:
+    return {*KEYS, trained.condition.label_option}
+
+
+def _read(path: Path, keys: set[str]) -> np.ndarray | dict[str, np.ndarray]:
     if path.suffix.lower() == ".npy":
-        return read_array(path)
+        return read_npy(path)
     if path.suffix.lower() != ".npz":
         raise UserError(f"--latents must be a .npz or a .npy file; got {path}")
-    with reading_arrays(path), zipfile.ZipFile(path) as archive:
-        members = {key: archive.getinfo(f"{key}.npy") for key in KEYS if f"{key}.npy" in archive.namelist()}
+    with reading(path), zipfile.ZipFile(path) as archive:
+        members = {key: archive.getinfo(f"{key}.npy") for key in keys if f"{key}.npy" in archive.namelist()}
         if sum(member.file_size for member in members.values()) > LARGEST_FILE:
             raise UserError(f"{path} holds more than {format_bytes(LARGEST_FILE)} of latents; divide it")
         return {key: np.lib.format.read_array(archive.open(member)) for key, member in members.items()}
@@ -69,7 +73,7 @@ def _are_alike(rows: np.ndarray) -> bool:
     return bool(cosines.sum() > UNLIKE_NOISE * np.sqrt(len(cosines) / rows.shape[1]))
 
 
-def _space(trained: TrainedRun, values: np.ndarray, origin: str, warn: Callable[[str], None]) -> str:
+def _space(trained: TrainedRun, values: np.ndarray, origin: str) -> str:
     """That of an array without a name. One image's styles can have the shape of several images' noise."""
     if values.ndim != 2 or values.dtype.kind != "f" or values.shape != _styles_shape(trained):
         return "w" if values.ndim == 3 else "z"
@@ -78,15 +82,16 @@ def _space(trained: TrainedRun, values: np.ndarray, origin: str, warn: Callable[
     if not _are_alike(values):
         return "z"
     if (values != values[0]).any():
-        warn(f"the {len(values)} rows of {origin} are taken as one image's styles; name the array w or z to say which")
+        taken = f"the {len(values)} rows of {origin} are taken as one image's styles"
+        trained.feedback.warn(f"{taken}; name the array w or z to say which")
     return "w"
 
 
-def _by_name(trained: TrainedRun, source: Source, origin: str, warn: Callable[[str], None]) -> dict[str, np.ndarray]:
-    found = _read(Path(source)) if isinstance(source, str | PathLike) else source
+def _by_name(trained: TrainedRun, source: Source, origin: str) -> dict[str, np.ndarray]:
+    found = _read(Path(source), _keys(trained)) if isinstance(source, str | PathLike) else source
     if not isinstance(found, Mapping):
-        found = {_space(trained, _as_array(found), origin, warn): found}
-    return {key: np.atleast_1d(_as_array(found[key])) for key in KEYS if key in found}
+        found = {_space(trained, _as_array(found), origin): found}
+    return {key: np.atleast_1d(_as_array(found[key])) for key in _keys(trained) if key in found}
 
 
 def _values(trained: TrainedRun, arrays: dict[str, np.ndarray], origin: str) -> np.ndarray:
@@ -105,50 +110,50 @@ def _values(trained: TrainedRun, arrays: dict[str, np.ndarray], origin: str) -> 
     return np.array(values, np.float32)
 
 
-def read_latents(trained: TrainedRun, source: Source, warn: Callable[[str], None]) -> list[Latent]:
+def read_latents(trained: TrainedRun, source: Source) -> list[Latent]:
     origin = str(source) if isinstance(source, str | PathLike) else "what was given"
-    arrays = _by_name(trained, source, origin, warn)
+    arrays = _by_name(trained, source, origin)
     values = _values(trained, arrays, origin)
-    for key in ("classes", "seeds"):
-        if key in arrays and arrays[key].shape != (len(values),):
+    for key in sorted(arrays.keys() - {"z", "w"}):
+        if arrays[key].shape != (len(values),):
             raise UserError(f"{origin} has {len(values):,} latents, and its {key} are {list(arrays[key].shape)}")
-    classes: Any = [None] * len(values)
+    conditions: Any = [None] * len(values)
     seeds: Any = listed_seeds(arrays["seeds"].tolist()) if "seeds" in arrays else [None] * len(values)
-    if "classes" in arrays and "z" in arrays:
-        if not trained.shapes.classes:
-            raise UserError(f"the latents in {origin} have classes, and this run has none")
-        classes = class_numbers(trained, arrays["classes"].astype(str).tolist())
-    return [Latent(*row) for row in zip(values, classes, seeds, strict=True)]
+    if "z" in arrays and (option := trained.condition.label_option) in arrays:
+        conditions = trained.condition.parse(trained, {option: arrays[option].astype(str).tolist()}).values
+    elif "z" in arrays and "classes" in arrays:
+        raise UserError(f"the latents in {origin} have classes, and this run has none")
+    return [Latent(*row) for row in zip(values, conditions, seeds, strict=True)]
 
 
-def as_arrays(latents: Sequence[Latent], classes: Sequence[str]) -> dict[str, np.ndarray]:
-    """`classes` names the run's. Texts and pictures that the latents go with are left out."""
+def as_arrays(trained: TrainedRun, latents: Sequence[Latent]) -> dict[str, np.ndarray]:
+    """Conditions that have no labels, such as captions and input images, are left out."""
     if len({latent.is_in_w for latent in latents}) > 1:
         raise UserError("--save-latents cannot put latents in Z and in W into one file")
     arrays = {"w" if latents[0].is_in_w else "z": np.stack([latent.value for latent in latents])}
-    if classes and "z" in arrays:
-        arrays["classes"] = np.array(classes)[np.array([latent.condition for latent in latents])]
+    if "z" in arrays and (option := trained.condition.label_option):
+        arrays[option] = np.array(trained.condition.labels(trained, np.array([x.condition for x in latents])))
     if all(latent.seed is not None for latent in latents):
         arrays["seeds"] = np.array([latent.seed for latent in latents], np.int64)
     return arrays
 
 
-def _holds_latents(path: Path) -> bool:
+def _holds_latents(path: Path, keys: set[str]) -> bool:
     try:
         if path.suffix.lower() == ".npy":
-            array = read_array(path)
+            array = read_npy(path)
             return array.dtype == np.float32 and array.ndim in (2, 3)
         with zipfile.ZipFile(path) as archive:
-            return {name.removesuffix(".npy") for name in archive.namelist()} <= set(KEYS)
+            return {name.removesuffix(".npy") for name in archive.namelist()} <= keys
     except (UserError, OSError, zipfile.BadZipFile):
         return False
 
 
-def check_latents_destination(path: Path, classes: Sequence[str]) -> None:
+def check_latents_destination(trained: TrainedRun, path: Path) -> None:
     require_suffix(path, ".npz", ".npy", option="--save-latents")
-    if classes and path.suffix.lower() == ".npy":
-        raise UserError(f"a .npy file cannot keep the latents' classes; write {path.with_suffix('.npz')}")
-    if path.exists() and not _holds_latents(path):
+    if (labels := trained.condition.label_option) and path.suffix.lower() == ".npy":
+        raise UserError(f"a .npy file cannot keep the latents' {labels}; write {path.with_suffix('.npz')}")
+    if path.exists() and not _holds_latents(path, _keys(trained)):
         raise UserError(f"{path} exists and does not hold latents, so it is not replaced; write somewhere else")
 
 

@@ -1,23 +1,24 @@
-"""The latent that names one picture, and drawing that picture."""
+"""The latent that names one image, and drawing that image."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastmcl.data.units import to_stored
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.data.normalise import to_stored
+from fastmcl.device import is_cuda, seeded
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.models.registry import StyleBased
 
 MOST_IMAGES_AT_ONCE = 32
-WORK_AT_ONCE = {"cpu": 2**37, "cuda": 2**44}
-"""Weights times pixels. One seed costs a whole batch, and a large generator keeps a CPU busy with one image."""
+WORK_ON_A_CPU, WORK_ON_A_GPU = 2**37, 2**44
+"""Weights × pixels in a batch. One seed costs a whole batch, and a large generator keeps a CPU busy with one image."""
 ROUNDING = 1e-4
 
 _steady_sizes: WeakKeyDictionary[TrainedRun, int] = WeakKeyDictionary()
@@ -27,7 +28,7 @@ class Latent(NamedTuple):
     value: np.ndarray
     """Noise `[latent]`, in Z, or a style-based generator's styles `[layers, width]`, in W."""
     condition: np.ndarray | None = None
-    """A class's number, a caption's embedding or a stored image. Styles hold theirs already."""
+    """As it is stored. Styles hold theirs already."""
     seed: int | None = None
 
     @property
@@ -37,8 +38,8 @@ class Latent(NamedTuple):
 
 @contextmanager
 def repeatably(trained: TrainedRun) -> Iterator[None]:
-    """A generator that draws random numbers gets the same ones each time, and a card does not round to TF32."""
-    with trained.seeded(0), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+    """A generator that draws random numbers gets the same ones each time, and a GPU does not round to TF32."""
+    with seeded(trained.device, 0), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield
 
 
@@ -52,20 +53,17 @@ def generate(trained: TrainedRun, values: Tensor, *conditions: Tensor) -> Tensor
 def _as_batch(trained: TrainedRun, latents: Sequence[Latent], size: int) -> list[Tensor]:
     """The last latent fills it up."""
     values, conditions, _ = zip(*latents, *[latents[-1]] * (size - len(latents)), strict=True)
-    parts: list[Any] = [values] if conditions[0] is None or latents[0].is_in_w else [values, conditions]
-    return [trained.on_device(np.array(part)) for part in parts]
+    stored = None if conditions[0] is None or latents[0].is_in_w else np.array(conditions)
+    return [trained.on_device(np.array(values)), *trained.encode(stored)]
+
+
+def as_latents(noise: np.ndarray, conditions: np.ndarray | None) -> Iterator[Latent]:
+    return map(Latent, noise) if conditions is None else map(Latent, noise, conditions)
 
 
 def _trial_latents(trained: TrainedRun, count: int) -> list[Latent]:
-    rng, shapes = np.random.default_rng(0), trained.shapes
-    conditions: Any = [None] * count
-    if trained.task.condition == "class":
-        conditions = np.arange(count) % len(shapes.classes)
-    elif trained.task.condition == "text":
-        conditions = rng.standard_normal((count, shapes.embedding), np.float32)
-    elif trained.task.condition == "image":
-        conditions = rng.integers(0, 256, (count, *shapes.sample[1:], shapes.sample[0]), np.uint8)
-    return list(map(Latent, rng.standard_normal((count, trained.noise_size), np.float32), conditions))
+    noise = np.random.default_rng(1).standard_normal((count, trained.noise_size), np.float32)
+    return [*as_latents(noise, trained.condition.examples(trained.shapes, count) if trained.condition else None)]
 
 
 def _keeps_samples_apart(trained: TrainedRun, size: int) -> bool:
@@ -89,10 +87,10 @@ def _keeps_samples_apart(trained: TrainedRun, size: int) -> bool:
 def _steady_size(trained: TrainedRun) -> int:
     """The size of every batch, since it changes how sums are rounded. It is 1 if samples affect each other."""
     if trained not in _steady_sizes:
-        pixels = math.prod(trained.shapes.sample[1:])
-        work = pixels * max(1, sum(weight.numel() for weight in trained.generator.parameters()))
+        work = trained.pixels * max(1, sum(weight.numel() for weight in trained.generator.parameters()))
         most = trained.batch if trained.shapes.are_points else min(trained.piece // 2, MOST_IMAGES_AT_ONCE)
-        size = 2 ** int(math.log2(max(1, min(most, WORK_AT_ONCE[trained.device.type] // work))))
+        most = min(most, (WORK_ON_A_GPU if is_cuda(trained.device) else WORK_ON_A_CPU) // work)
+        size = 2 ** int(math.log2(max(1, most)))
         _steady_sizes[trained] = size if size == 1 or _keeps_samples_apart(trained, size) else 1
     return _steady_sizes[trained]
 
@@ -114,11 +112,11 @@ def draw(trained: TrainedRun, latents: Iterable[Latent]) -> Iterator[np.ndarray]
 
 
 def in_w(trained: TrainedRun, latents: list[Latent]) -> list[Latent]:
-    """The same pictures' latents in W, with the truncation applied, if the generator has a W."""
+    """The same images' latents in W, with the truncation applied, if the generator has a W."""
     if not isinstance(trained.generator, StyleBased):
         return latents
 
-    def styles(values: Tensor, *classes: Tensor) -> Tensor:
-        return values if values.ndim == 3 else trained.generator.styles(values, *classes)
+    def styles(values: Tensor, *conditions: Tensor) -> Tensor:
+        return values if values.ndim == 3 else trained.generator.styles(values, *conditions)
 
     return [Latent(value) for batch in _in_batches(trained, styles, latents) for value in batch]

@@ -1,4 +1,4 @@
-"""Seeds that each name one picture."""
+"""Seeds that each name one image."""
 
 import itertools
 import re
@@ -32,7 +32,7 @@ def listed_seeds(seeds: Seeds) -> list[int]:
         seeds = itertools.chain.from_iterable(map(_span, seeds.split(",")))
     listed = list(itertools.islice(seeds, MOST_LATENTS + 1)) if isinstance(seeds, Iterable) else [seeds]
     if not 1 <= len(listed) <= MOST_LATENTS:
-        raise UserError(f"--seeds must name from 1 to {MOST_LATENTS:,} pictures; --count draws any number")
+        raise UserError(f"--seeds must name from 1 to {MOST_LATENTS:,} images; --count draws any number")
     for seed in listed:
         if not isinstance(seed, Integral) or not 0 <= seed <= LARGEST_SEED:
             raise UserError(f"a seed must be a whole number from 0 to {LARGEST_SEED}; got {seed!r}")

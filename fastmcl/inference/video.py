@@ -13,7 +13,7 @@ from PIL import GifImagePlugin, Image
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, atomic_path, require_suffix
 from fastmcl.inference.arguments import whole_number
-from fastmcl.inference.sheets import write_samples
+from fastmcl.inference.write import as_pil
 
 FPS = 25
 MOST_FPS = {".gif": 50, ".mp4": 120}
@@ -29,17 +29,13 @@ LABEL_BT709 = "setparams=colorspace=bt709:color_primaries=bt709:color_trc=bt709"
 H264 = ("-vf", f"{TO_BT709},{LABEL_BT709}", "-c:v", "libx264", "-crf", "17", "-movflags", "+faststart", "-f", "mp4")
 
 
-def _image(frame: np.ndarray) -> Image.Image:
-    return Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame)
-
-
 def _enlarged(image: Image.Image, scale: int) -> Image.Image:
     return image.resize((image.width * scale, image.height * scale), Image.Resampling.NEAREST)
 
 
 def _with_palette(frame: np.ndarray) -> Image.Image:
     has_alpha = frame.shape[2] == 4
-    image = _image(frame).convert("RGB").quantize(CLEAR if has_alpha else 256)
+    image = as_pil(frame).convert("RGB").quantize(CLEAR if has_alpha else 256)
     image.putpalette(bytes(image.getpalette() or []).ljust(3 * 256, b"\0"))
     if has_alpha:
         image.paste(CLEAR, mask=Image.fromarray(frame[..., 3] < 128))
@@ -62,7 +58,7 @@ def _write_gif(out: Path, frames: Iterable[np.ndarray], fps: float, scale: int) 
 
 def _even_rgb(frame: np.ndarray, scale: int) -> bytes:
     """On white, with the last row or column repeated if a side is odd."""
-    image = _image(frame).convert("RGBA")
+    image = as_pil(frame).convert("RGBA")
     image = _enlarged(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"), scale)
     return np.pad(np.asarray(image), ((0, image.height % 2), (0, image.width % 2), (0, 0)), mode="edge").tobytes()
 
@@ -99,32 +95,18 @@ def _write_mp4(out: Path, frames: Iterable[np.ndarray], shape: tuple[int, ...], 
             raise UserError(f"cannot write {out}: ffmpeg ended with status {status}: {complaint}")
 
 
-def _write_video(
+def write_video(
     out: Path, frames: Iterable[np.ndarray], shape: tuple[int, ...], fps: float | None, scale: int | None
 ) -> None:
+    """uint8 HWC frames of a sample's `shape`. Each pixel becomes `scale` × `scale`, by default enough to see."""
     require_suffix(out, *MOST_FPS)
     suffix, side = out.suffix.lower(), max(shape[1:])
     fps, scale = FPS if fps is None else fps, math.ceil(VIEWABLE_SIDE / side) if scale is None else scale
     if not 1 <= fps <= MOST_FPS[suffix]:
         raise UserError(f"--fps must be from 1 to {MOST_FPS[suffix]} for a {suffix} file; got {fps:g}")
     if not 1 <= whole_number("--scale", scale, 0) <= max(1, LARGEST_SIDE // side):
-        raise UserError(f"--scale must be from 1 to {max(1, LARGEST_SIDE // side)} for these pictures; got {scale}")
+        raise UserError(f"--scale must be from 1 to {max(1, LARGEST_SIDE // side)} for these images; got {scale}")
     if suffix == ".gif":
         _write_gif(out, frames, fps, scale)
     else:
         _write_mp4(out, frames, shape, fps, scale)
-
-
-def write_frames(
-    out: Path, frames: Iterable[np.ndarray], count: int, shape: tuple[int, ...], fps: float | None, scale: int | None
-) -> None:
-    """uint8 HWC frames of a sample's `shape`, as a video or as samples are written.
-
-    In a video each pixel becomes `scale` × `scale`, by default enough to see.
-    """
-    if out.suffix.lower() not in ("", ".npy", ".png"):
-        _write_video(out, frames, shape, fps, scale)
-    elif (fps, scale) != (None, None):
-        raise UserError(f"--fps and --scale need a .gif or an .mp4; got {out}")
-    else:
-        write_samples((frame[None] for frame in frames), count, shape, out, None, None, [])

@@ -16,9 +16,8 @@ from fastmcl.config import Config
 from fastmcl.config.local_paths import require_paths
 from fastmcl.data import sentences
 from fastmcl.data.arrays import release_pages
-from fastmcl.data.load import Samples
-from fastmcl.data.shapes import Shapes
-from fastmcl.data.units import to_network
+from fastmcl.data.dataset import Dataset, Shapes
+from fastmcl.data.normalise import to_network
 from fastmcl.errors import UserError, nearest
 
 Pick = Callable[[np.ndarray], np.ndarray]
@@ -32,10 +31,10 @@ class Trained(Protocol):
     shapes: Shapes
     class_counts: list[int]
 
-    def load_dataset(self) -> Samples:
+    def load_dataset(self) -> Dataset:
         """The data that the run was trained on."""
 
-    def load_images(self, path: Any) -> Samples:
+    def load_images(self, given: Any) -> Dataset:
         """Other images, fitted and resized as the run's own were."""
 
 
@@ -47,8 +46,10 @@ class Given(NamedTuple):
     """The file that each came from, if they came from files."""
 
 
-def picker(values: np.ndarray, repeat: int = 1, seed: int | None = None) -> Pick:
+def picker(values: np.ndarray | None, repeat: int = 1, seed: int | None = None) -> Pick | None:
     """Each value for `repeat` samples running, in order or, given a seed, shuffled."""
+    if values is None:
+        return None
     order = np.arange(len(values)) if seed is None else np.random.default_rng(seed).permutation(len(values))
 
     def pick(numbers: np.ndarray) -> np.ndarray:
@@ -75,10 +76,12 @@ class Condition(ABC):
     needs_labels = False
     needs_target = False
     """Whether its values are a second dataset, of images."""
+    is_aligned = True
+    """Whether row i of `of_dataset` belongs to the dataset's sample i, and so goes to the discriminator with it."""
     adds_shapes = False
     """Whether the networks cannot be built until `shapes` has seen the data."""
 
-    def shapes(self, shapes: Shapes, dataset: Samples | None) -> Shapes:
+    def shapes(self, shapes: Shapes, dataset: Dataset | None) -> Shapes:
         """`shapes`, with what the networks must know of this condition. With no dataset, the least it could be."""
         return shapes
 
@@ -94,7 +97,7 @@ class Condition(ABC):
         """The generator's inputs after its noise, for a batch of two."""
         return (torch.zeros_like(self.encode(torch.tensor(self.examples(shapes, 2)))),)
 
-    def of_dataset(self, dataset: Samples) -> np.ndarray | None:
+    def of_dataset(self, dataset: Dataset) -> np.ndarray | None:
         """The values that go with a dataset, each as often as it has them."""
         return dataset.conditions
 
@@ -104,8 +107,7 @@ class Condition(ABC):
 
     def draw(self, run: Trained, seed: int) -> Pick | None:
         """The values for samples that are given none: each as often as the run's data has it."""
-        choices = self.choices(run)
-        return None if choices is None else picker(choices, seed=seed)
+        return picker(self.choices(run), seed=seed)
 
     def draw_like_training(self, run: Trained, seed: int, count: int) -> Pick | None:
         """As `draw`, for `count` samples whose batches must vary as training's did."""
@@ -118,6 +120,10 @@ class Condition(ABC):
     def labels(self, run: Trained, values: np.ndarray) -> list[str]:
         """Each value in words, if there is a `label_option`."""
         return [*map(str, values)]
+
+    def classes_of(self, run: Trained, values: np.ndarray) -> np.ndarray:
+        """Each value's class number, in a run that has classes."""
+        return values
 
     def blend(self, first: np.ndarray, second: np.ndarray, weight: float) -> np.ndarray | None:
         """The value that lies `weight` of the way to `second`. Where there is none, a video fades between images."""
@@ -137,6 +143,9 @@ class NoCondition(Condition):
 
     def example_inputs(self, shapes: Shapes) -> tuple[Tensor, ...]:
         return ()
+
+    def of_dataset(self, dataset: Dataset) -> None:
+        return None
 
     def choices(self, run: Trained) -> None:
         return None
@@ -173,7 +182,7 @@ class ClassCondition(Condition):
     options = ("classes",)
     needs_dataset, needs_labels, adds_shapes = False, True, True
 
-    def shapes(self, shapes: Shapes, dataset: Samples | None) -> Shapes:
+    def shapes(self, shapes: Shapes, dataset: Dataset | None) -> Shapes:
         return replace(shapes, classes=("",) if dataset is None else dataset.class_names())
 
     def examples(self, shapes: Shapes, count: int) -> np.ndarray:
@@ -182,10 +191,10 @@ class ClassCondition(Condition):
     def choices(self, run: Trained) -> np.ndarray:
         return np.arange(len(run.shapes.classes))
 
-    def draw(self, run: Trained, seed: int) -> Pick:
+    def draw(self, run: Trained, seed: int) -> Pick | None:
         return picker(in_proportion(run.class_counts, seed))
 
-    def draw_like_training(self, run: Trained, seed: int, count: int) -> Pick:
+    def draw_like_training(self, run: Trained, seed: int, count: int) -> Pick | None:
         frequencies = np.array(run.class_counts) / sum(run.class_counts)
         return picker(np.random.default_rng(seed).choice(len(frequencies), count, p=frequencies), seed=seed)
 
@@ -198,9 +207,9 @@ class ClassCondition(Condition):
 
 class TextCondition(Condition):
     input_name, options = "embeddings", ("texts",)
-    adds_shapes = True
+    is_aligned, adds_shapes = False, True
 
-    def shapes(self, shapes: Shapes, dataset: Samples | None) -> Shapes:
+    def shapes(self, shapes: Shapes, dataset: Dataset | None) -> Shapes:
         embeddings = None if dataset is None else self.of_dataset(dataset)
         return replace(shapes, embedding=1 if embeddings is None else embeddings.shape[1])
 
@@ -217,7 +226,7 @@ class TextCondition(Condition):
 
 class ImageCondition(Condition):
     input_name, options = "sources", ("inputs",)
-    default_count, needs_target = 8, True
+    default_count, needs_target, is_aligned = 8, True, False
 
     def examples(self, shapes: Shapes, count: int) -> np.ndarray:
         return np.random.default_rng(0).integers(0, 256, (count, *shapes.sample[1:], shapes.sample[0]), np.uint8)
@@ -228,6 +237,19 @@ class ImageCondition(Condition):
 
 
 BY_NAME = {None: NoCondition(), "class": ClassCondition(), "text": TextCondition(), "image": ImageCondition()}
+FLAGS = {"classes": "--class", "texts": "--text", "inputs": "--input"}
+KINDS_OF_RUN = {"classes": "class-conditional", "texts": "text-to-image", "inputs": "translation"}
+
+
+def check_options(condition: Condition, given: Iterable[str]) -> None:
+    """Refuse the options that this condition does not take."""
+    for option in given:
+        if option in FLAGS and option not in condition.options:
+            raise UserError(f"{FLAGS[option]} needs a {KINDS_OF_RUN[option]} run")
+        if option not in condition.options:
+            raise UserError(
+                f"there is no option {option!r} here; this run takes {[*condition.options] or 'no condition'}"
+            )
 
 
 def as_condition(given: Condition | str | None) -> Condition:

@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from fastmcl import load_generator
+from fastmcl.config.data import DataSettings
 from fastmcl.data import sentences
-from fastmcl.data.load import ImageLoader
-from fastmcl.data.sources import find_source
-from fastmcl.data.units import to_network, to_stored
+from fastmcl.data.load import load_dataset
+from fastmcl.data.normalise import to_network, to_stored
 from fastmcl.errors import UserError
 from fastmcl.tasks.penalties import mode_seeking_penalty
 from helpers.commands import blobs, settings, small_settings
@@ -80,7 +80,7 @@ def captioned(files):
         Image.fromarray(image[..., 0]).save(Path("set", name))
     for name, content in files.items():
         Path("set", name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return ImageLoader(16, 1, Path("cache"), lambda done, total: None).captioned(find_source(Path("set")), "encoder")
+    return load_dataset(DataSettings(size=16, channels=1), "set", encoder="encoder")
 
 
 @pytest.mark.parametrize(
@@ -116,8 +116,8 @@ def captioned(files):
 )
 def test_captions_in_every_form(files, hashed_words):
     samples = captioned(files)
-    assert samples.names == list(CAPTIONS) and samples.notes == ["skipped [b]bare.png: it has no caption"]
-    assert np.array_equal(samples.array, blobs(2)[0]) and samples.caption_spans.tolist() == [[0, 2], [2, 1]]
+    assert samples.names == list(CAPTIONS) and samples.report.warnings == ["skipped [b]bare.png: it has no caption"]
+    assert np.array_equal(samples.array, blobs(2)[0]) and samples.columns["captions"].tolist() == [[0, 2], [2, 1]]
     assert np.array_equal(samples.conditions, sentences.embed([t for texts in CAPTIONS.values() for t in texts], ""))
 
 

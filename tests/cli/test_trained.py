@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from fastmcl import load_generator
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from helpers.commands import blobs, finish, last_checkpoint, settings, start
 from helpers.engines import DEFAULT_TERMS

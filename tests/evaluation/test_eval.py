@@ -13,7 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch_fidelity import feature_extractor_inceptionv3 as fidelity
 from transformers import Dinov2Config, Dinov2Model
 
-from fastmcl.data.load import Samples
+from fastmcl.config.data import DataSettings
+from fastmcl.data.dataset import Dataset
 from fastmcl.evaluation import features as features_module
 from fastmcl.evaluation import scorer as scorer_module
 from fastmcl.evaluation.features import Features, load_features
@@ -127,7 +128,7 @@ def test_real_statistics_are_cached_and_memory_does_not_grow(monkeypatch):
 
     def scorer(array):
         return Scorer(
-            Samples(array), Features("pixels"), 256, 0, Path("cache"), lambda done, _: seen.append(done), False
+            Dataset({"images": array}), Features("pixels"), 256, 0, DataSettings(), lambda done, _: seen.append(done)
         )
 
     scorer(images), scorer(images), scorer(255 - images)

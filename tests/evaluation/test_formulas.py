@@ -10,7 +10,7 @@ from fastmcl.evaluation.pixels import on_background, pixel_rows
 from fastmcl.metrics import kernel, neighbours
 from fastmcl.metrics.kernel import kernel_distance
 from fastmcl.metrics.neighbours import Nearest, knn_precision_and_recall
-from fastmcl.metrics.stacked import channel_labels, channel_pictures, mode_counts, modes_and_kl
+from fastmcl.metrics.stacked import channel_images, channel_labels, mode_counts, modes_and_kl
 
 
 def normal(count, seed, dimensions=6):
@@ -53,7 +53,7 @@ def test_the_nearest_rows_do_not_depend_on_the_blocks():
 
 def test_stacked_modes_have_red_as_their_first_digit():
     stacked = np.array([[3, 0, 7], [3, 0, 7], [0, 0, 1], [9, 9, 9]], np.uint8).reshape(4, 1, 1, 3)
-    labels = channel_pictures(stacked).ravel()
+    labels = channel_images(stacked).ravel()
     assert (channel_labels(np.array([307, 307, 1, 999]), 10) == labels).all()
     counts = mode_counts(labels, 10)
     assert counts[[307, 1, 999]].tolist() == [2, 1, 1]

@@ -9,7 +9,8 @@ import torchvision
 from fastmcl.evaluation import perceptual
 from fastmcl.evaluation.features import Features
 from fastmcl.evaluation.perceptual import ALEXNET_URL, lpips_diversity
-from fastmcl.inference.trained import TrainedRun, picker
+from fastmcl.inference.generator import TrainedRun
+from fastmcl.tasks.conditions import picker
 
 CPU = torch.device("cpu")
 EVAL = "eval", "run", "--features", "pixels", "--count", 20, "--json", "scores.json"

@@ -6,11 +6,10 @@ import torch
 from torch import nn
 
 from fastmcl import open_run
-from fastmcl.data.units import to_stored
-from fastmcl.inference.conditions import like_the_data
+from fastmcl.data.normalise import to_stored
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.inference.latents import Latent, draw, repeatably
 from fastmcl.inference.seeds import noise_of_seeds
-from fastmcl.inference.trained import TrainedRun
 from helpers.untrained import untrained
 
 
@@ -27,7 +26,7 @@ def test_seeds_share_batches_and_no_sample_depends_on_its_row(preset):
 @pytest.mark.parametrize("preset", ["mnist-conditional", "photos"])
 def test_a_batch_in_pieces_gives_the_whole_batchs_samples(preset):
     trained = TrainedRun.open(untrained(preset))
-    pick = like_the_data(trained, 0)
+    pick = trained.condition.draw(trained, 0)
     trained.batch, trained.piece = 16, 4
     (pieces,) = trained.generate(10, 0, pick)
     trained.piece = 16

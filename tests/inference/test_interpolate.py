@@ -8,13 +8,13 @@ import torch
 from PIL import Image, ImageSequence
 
 from fastmcl import UserError, open_run
-from fastmcl.inference.video import write_frames
-from fastmcl.inference.walk import Walk
+from fastmcl.inference.interpolate import Walk
+from fastmcl.inference.video import write_video
 from helpers.untrained import untrained
 
 
 def path_of(run, frames, **options):
-    walk = Walk(run._choice(**options), frames)
+    walk = Walk(run._request(**options), frames)
     return np.stack([walk.latent_at(frame)[0] for frame in range(frames)])
 
 
@@ -73,7 +73,7 @@ def test_a_gif_holds_every_frame_enlarged_and_loops(fastmcl):
 def test_a_gif_keeps_transparency_and_leaves_no_trail():
     frames = np.zeros((2, 4, 6, 4), np.uint8)
     frames[0, :, :3], frames[1, :, 3:] = (200, 0, 0, 255), (0, 0, 0, 255)
-    write_frames(Path("a.gif"), frames, 2, (4, 4, 6), None, 1)
+    write_video(Path("a.gif"), frames, (4, 4, 6), None, 1)
     found = gif_frames("a.gif", "RGBA")[0]
     assert np.array_equal(found * (found[..., 3:] > 0), frames)
 
@@ -84,7 +84,7 @@ def test_a_gif_keeps_transparency_and_leaves_no_trail():
 def test_an_mp4_is_h264_420_with_even_sides_and_true_colours(colour, shown):
     ffmpeg = pytest.importorskip("imageio_ffmpeg")
     out = Path("-a: b.mp4")
-    write_frames(out, np.full((5, 15, 21, len(colour)), colour, np.uint8), 5, (len(colour), 15, 21), 10, 1)
+    write_video(out, np.full((5, 15, 21, len(colour)), colour, np.uint8), (len(colour), 15, 21), 10, 1)
     about, *frames = ffmpeg.read_frames(out.absolute())
     assert (about["codec"], about["size"], about["fps"], len(frames)) == ("h264", (22, 16), 10, 5)
     assert about["pix_fmt"].startswith("yuv420p(tv, bt709,") and out.read_bytes().index(
@@ -109,14 +109,14 @@ def test_frames_are_streamed_and_a_failure_keeps_the_earlier_video(name):
 
     Path(name).write_text("earlier")
     with pytest.raises(KeyboardInterrupt):
-        write_frames(Path(name), frames(), 9, (3, 8, 8), None, 1)
+        write_video(Path(name), frames(), (3, 8, 8), None, 1)
     assert [path.read_text() for path in Path().iterdir()] == ["earlier"]
 
 
 def test_ffmpegs_failure_is_reported(monkeypatch):
     monkeypatch.setattr(pytest.importorskip("imageio_ffmpeg"), "get_ffmpeg_exe", lambda: "false")
     with pytest.raises(UserError, match="ffmpeg ended with status 1"):
-        write_frames(Path("a.mp4"), np.zeros((3, 8, 8, 3), np.uint8), 3, (3, 8, 8), None, None)
+        write_video(Path("a.mp4"), np.zeros((3, 8, 8, 3), np.uint8), (3, 8, 8), None, None)
     assert not any(Path().iterdir())
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastmcl as package
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 from helpers.untrained import untrained
 
 SLOW = pytest.mark.slow

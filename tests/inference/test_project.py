@@ -47,7 +47,7 @@ def test_mistakes_are_refused_before_the_work_and_change_nothing(fastmcl):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     for *arguments, cause in [
         (points, "makes points"),
-        (text, "not from a text or a picture"),
+        (text, "not from a text or an image"),
         (run, "--class", "1", "needs a class-conditional run"),
         (run, "--steps", 0, "--steps must be from 1"),
         (run, "--input", "absent.png", "absent.png"),

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from fastmcl import UserError, open_run
-from fastmcl.data.units import to_stored
+from fastmcl.data.normalise import to_stored
 from helpers.commands import blobs
 from helpers.untrained import CLASSES, untrained
 
@@ -110,7 +110,7 @@ def test_mistakes_are_refused_and_change_nothing(fastmcl):
     Path("text.npz").write_text("no archive")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     for *options, cause in [
-        ("--seeds", "0-4000000000", "from 1 to 100,000 pictures"),
+        ("--seeds", "0-4000000000", "from 1 to 100,000 images"),
         ("--seeds", "4294967296", "from 0 to 4294967295"),
         ("--seeds", "9" * 5000, "as in 3-5,9"),
         ("--seeds", "1,,2", "as in 3-5,9"),

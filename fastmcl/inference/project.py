@@ -1,31 +1,34 @@
-"""Finding the latent that best redraws a picture. The loss is on pixels, so nothing need be downloaded."""
+"""Finding the latent that best redraws an image. The loss is on pixels, so nothing need be downloaded."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastmcl.data.decode import Progress
 from fastmcl.eager_optimizers import EagerAdam, EagerLBFGS
 from fastmcl.errors import UserError
+from fastmcl.files import require_suffix, write_atomically
 from fastmcl.inference.arguments import whole_number
-from fastmcl.inference.latent_files import as_arrays
+from fastmcl.inference.generator import TrainedRun
+from fastmcl.inference.latent_files import as_arrays, check_latents_destination, write_latents
 from fastmcl.inference.latents import Latent, draw, generate, repeatably
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.write import grid, png
 from fastmcl.models.registry import StyleBased
 
 STEPS = 500
-MOST_STEPS, MOST_PICTURES = 1_000_000, 1000
+MOST_STEPS, MOST_IMAGES = 1_000_000, 1000
 MOST_STARTS, PIXELS_AT_ONCE, CANDIDATES_PER_START = 16, 2**17, 16
 STYLE_SAMPLES = 4096
 ADAM_RATE, LBFGS_HISTORY = 0.3, 30
 PRIOR_WEIGHT = 0.05
 """A latent may go to twice the usual squared length if that takes a twentieth off the squared error."""
 ROUNDING_ERROR = (2 / 255) ** 2 / 12
+GRID_COLUMNS = 16
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,13 @@ class Projection:
     latents: dict[str, np.ndarray]
     """The arrays of a latents file, which `sample` and `interpolate` take as they are."""
     targets: np.ndarray
-    """uint8 NHWC: the pictures as the run would be trained on them."""
+    """uint8 NHWC: the images as the run would be trained on them."""
     pictures: np.ndarray
     """uint8 NHWC: what the latents draw."""
 
     @property
     def errors(self) -> np.ndarray:
-        """Each picture's root mean square error, in levels of 255."""
+        """Each image's root mean square error, in levels of 255."""
         return np.array(
             [np.sqrt(np.square(a - b.astype(float)).mean()) for a, b in zip(self.pictures, self.targets, strict=True)]
         )
@@ -54,8 +57,8 @@ def _squared_errors(images: Tensor, target: Tensor) -> Tensor:
 class _NoiseSpace:
     """Coordinates that are the noise itself."""
 
-    def __init__(self, trained: TrainedRun, noise: Tensor, classes: tuple[Tensor, ...]) -> None:
-        self.candidates, self.conditions = noise, classes
+    def __init__(self, trained: TrainedRun, noise: Tensor, conditions: list[Tensor]) -> None:
+        self.candidates, self.conditions = noise, conditions
 
     def latents(self, coordinates: Tensor) -> Tensor:
         return coordinates
@@ -67,10 +70,9 @@ class _NoiseSpace:
 class _StyleSpace:
     """Coordinates in which the styles that training saw have mean 0 and covariance I, as noise has."""
 
-    conditions: tuple[Tensor, ...] = ()
-
-    def __init__(self, trained: TrainedRun, noise: Tensor, classes: tuple[Tensor, ...]) -> None:
-        styles = trained.generator.styles(noise, *classes)
+    def __init__(self, trained: TrainedRun, noise: Tensor, conditions: list[Tensor]) -> None:
+        styles = trained.generator.styles(noise, *conditions)
+        self.conditions: list[Tensor] = []
         self._layers, first = styles.shape[1], styles[:, 0]
         self._mean = first.mean(0)
         left, spreads, directions = torch.linalg.svd(first - self._mean, full_matrices=False)
@@ -88,16 +90,15 @@ class _StyleSpace:
 class _Search:
     """Adam descends from the best of many random latents side by side, and L-BFGS goes on from the winner."""
 
-    def __init__(self, trained: TrainedRun, classes: Sequence[int], seed: int, advance: Callable[[], None]) -> None:
+    def __init__(self, trained: TrainedRun, choices: np.ndarray | None, seed: int, advance: Callable[[], None]) -> None:
         self._trained, self._advance = trained, advance
-        self._starts = max(1, min(MOST_STARTS, PIXELS_AT_ONCE // math.prod(trained.shapes.sample[1:])))
-        self._tried = max(self._starts * CANDIDATES_PER_START, len(classes))
+        self._starts = max(1, min(MOST_STARTS, PIXELS_AT_ONCE // trained.pixels))
+        self._tried = max(self._starts * CANDIDATES_PER_START, 0 if choices is None else len(choices))
         count = max(STYLE_SAMPLES, self._tried)
         noise = trained.on_device(np.random.default_rng(seed).standard_normal((count, trained.noise_size), np.float32))
-        self._classes = np.resize(np.array(classes or [0]), count)
-        conditions = (trained.on_device(self._classes),) if classes else ()
+        self._conditions = np.zeros(count) if choices is None else choices[np.arange(count) % len(choices)]
         space = _StyleSpace if isinstance(trained.generator, StyleBased) else _NoiseSpace
-        self._space = space(trained, noise, conditions)
+        self._space = space(trained, noise, trained.encode(None if choices is None else self._conditions))
 
     def _losses(self, coordinates: Tensor, rows: list[int], target: Tensor) -> Tensor:
         """With the error's logarithm, the prior holds a photo's latent in, yet lets an exact match be found."""
@@ -116,11 +117,11 @@ class _Search:
         return losses.detach()
 
     def _best_candidates(self, target: Tensor) -> list[int]:
-        """The best of each class comes before the second of any, since a descent in Z cannot change its class."""
+        """The best of each condition comes before the second of any, since a descent in Z cannot change it."""
         batches = (rows.tolist() for rows in torch.arange(self._tried).split(self._starts))
         losses = torch.cat([self._losses(self._space.candidates[rows], rows, target) for rows in batches])
         order = losses.argsort().cpu().numpy()
-        firsts = order[np.sort(np.unique(self._classes[order], return_index=True)[1])]
+        firsts = order[np.sort(np.unique(self._conditions[order], return_index=True, axis=0)[1])]
         return list(dict.fromkeys([*firsts.tolist(), *order.tolist()]))[: self._starts]
 
     def _race(self, target: Tensor, steps: int) -> tuple[Tensor, int]:
@@ -155,33 +156,50 @@ class _Search:
             EagerLBFGS([coordinates], line_search_fn="strong_wolfe", **limits).step(evaluate)
         return best
 
-    def latent(self, picture: np.ndarray, steps: int) -> Latent:
-        target, racing, freed = self._trained.on_device(picture[None]), steps // 8, steps // 2
+    def latent(self, image: np.ndarray, steps: int) -> Latent:
+        target, racing, freed = self._trained.on_device(image[None]), steps // 8, steps // 2
         best, row = self._race(target, racing)
         best = self._refine(best, row, target, steps - racing - freed)
         best = self._refine(self._space.freed(best), row, target, freed)
-        condition = self._classes[row] if self._space.conditions else None
+        condition = self._conditions[row] if self._space.conditions else None
         return Latent(self._space.latents(best)[0].cpu().numpy(), condition)
 
 
 def check_projectable(trained: TrainedRun, steps: int, seed: int) -> None:
     if trained.shapes.are_points:
-        raise UserError("project needs a run that makes pictures, and this one makes points")
-    if trained.task.condition not in (None, "class"):
-        raise UserError("project needs a run that draws from noise, or noise and a class; not from a text or a picture")
+        raise UserError("project needs a run that makes images, and this one makes points")
+    if trained.condition.needs_dataset:
+        raise UserError("project needs a run that draws from noise, or noise and a class; not from a text or an image")
     whole_number("--steps", steps, 1, MOST_STEPS)
     whole_number("--seed", seed, 0)
 
 
 @torch.no_grad()
-def project(
-    trained: TrainedRun, targets: np.ndarray, classes: Sequence[int], steps: int, seed: int, progress: Progress
-) -> Projection:
-    """`classes` are those to search among. Each target's result is the same whatever the others are."""
-    if len(targets) > MOST_PICTURES:
-        raise UserError(f"project takes at most {MOST_PICTURES:,} pictures at a time; got {len(targets):,}")
-    done = iter(range(1, len(targets) * steps + 1))
-    search = _Search(trained, classes, seed, lambda: progress(next(done), len(targets) * steps))
+def project(trained: TrainedRun, targets: np.ndarray, choices: np.ndarray | None, steps: int, seed: int) -> Projection:
+    """`choices` are the conditions to search among. Each target's result is the same whatever the others are."""
+    if len(targets) > MOST_IMAGES:
+        raise UserError(f"project takes at most {MOST_IMAGES:,} images at a time; got {len(targets):,}")
+    progress, done = trained.feedback.progress("projecting"), iter(range(1, len(targets) * steps + 1))
+    search = _Search(trained, choices, seed, lambda: progress(next(done), len(targets) * steps))
     latents = [search.latent(target, steps) for target in targets]
-    pictures = np.concatenate([*draw(trained, latents)])
-    return Projection(as_arrays(latents, trained.shapes.classes), np.array(targets), pictures)
+    return Projection(as_arrays(trained, latents), np.array(targets), np.concatenate([*draw(trained, latents)]))
+
+
+def projection_files(trained: TrainedRun, out: Path) -> tuple[Path, Path]:
+    """The image and the latents. The one that the user did not name is replaced only as part of an earlier pair."""
+    require_suffix(out, ".png", ".npz")
+    names_image = out.suffix.lower() == ".png"
+    other = out.with_suffix(".npz" if names_image else ".png")
+    if other.is_dir() or (other.exists() and not out.exists()):
+        raise UserError(f"project would also write {other}, which exists; give --out another name")
+    image, latents = (out, other) if names_image else (other, out)
+    check_latents_destination(trained, latents)
+    return image, latents
+
+
+def write_projection(projection: Projection, image: Path, latents: Path) -> None:
+    """A lone image is left bare, and several are shown under their targets."""
+    write_latents(latents, projection.latents)
+    pairs = np.concatenate([projection.targets, projection.pictures], axis=1)
+    shown = projection.pictures[0] if len(pairs) == 1 else grid(pairs, min(GRID_COLUMNS, len(pairs)))
+    write_atomically(image, png(shown))

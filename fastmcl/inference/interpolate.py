@@ -7,26 +7,25 @@ import numpy as np
 
 from fastmcl.errors import UserError
 from fastmcl.inference.arguments import whole_number
-from fastmcl.inference.choice import Choice
+from fastmcl.inference.generator import Batch
 from fastmcl.inference.latents import Latent, draw, in_w
+from fastmcl.inference.sample import SampleRequest, SampleStream
 
 FRAMES_PER_STOP = 50
 MOST_STOPS, MOST_FRAMES = 1000, 1_000_000
 
 
-def _stops(choice: Choice) -> list[Latent]:
-    latents, conditions = choice.latents(), choice.conditions()
-    if conditions is None:
+def _stops(request: SampleRequest) -> list[Latent]:
+    latents, given = request.latents(), request.conditions()
+    if given is None:
         return latents
-    count = max(len(latents), len(conditions.pool))
-    if not {len(latents), len(conditions.pool)} <= {1, count}:
+    count = max(len(latents), len(given.values))
+    if not {len(latents), len(given.values)} <= {1, count}:
         raise UserError(
             f"give one class, text or input for the whole walk, or one for each of its {len(latents):,} latents; "
-            f"got {len(conditions.pool):,}"
+            f"got {len(given.values):,}"
         )
-    return [
-        latents[i % len(latents)]._replace(condition=conditions.pool[i % len(conditions.pool)]) for i in range(count)
-    ]
+    return [latents[i % len(latents)]._replace(condition=given.values[i % len(given.values)]) for i in range(count)]
 
 
 def _second_derivatives(values: np.ndarray) -> np.ndarray:
@@ -38,11 +37,11 @@ def _second_derivatives(values: np.ndarray) -> np.ndarray:
 class Walk:
     """A periodic cubic spline, so that it turns no corner at a stop, nor where the loop closes."""
 
-    def __init__(self, choice: Choice, frames: int | None) -> None:
-        self._trained = choice.trained
+    def __init__(self, request: SampleRequest, frames: int | None) -> None:
+        self._trained = request.trained
         if self._trained.shapes.are_points:
-            raise UserError("interpolate needs a run that makes pictures, and this one makes points")
-        stops = _stops(choice)
+            raise UserError("interpolate needs a run that makes images, and this one makes points")
+        stops = _stops(request)
         if not 2 <= len(stops) <= MOST_STOPS:
             raise UserError(f"a walk needs from 2 to {MOST_STOPS:,} stops, as in --seeds 1,2,3; got {len(stops):,}")
         self.frames = FRAMES_PER_STOP * len(stops) if frames is None else whole_number("--frames", frames, 0)
@@ -69,16 +68,24 @@ class Walk:
         return value.astype(np.float32), before, after, weight
 
     def _parts(self, frame: int) -> tuple[list[Latent], float]:
-        """One latent, or two to fade between, since there is no class between two; and the later one's weight."""
+        """One latent, or two to fade between where no condition lies between theirs; and the later one's weight."""
         value, before, after, weight = self.latent_at(frame)
-        stops = [before, after] if np.any(before.condition != after.condition) else [before]
-        return [stop._replace(value=value) for stop in stops], weight
+        if before.condition is None or after.condition is None or np.array_equal(before.condition, after.condition):
+            return [Latent(value, before.condition)], weight
+        between = self._trained.condition.blend(before.condition, after.condition, weight)
+        conditions = [before.condition, after.condition] if between is None else [between]
+        return [Latent(value, condition) for condition in conditions], weight
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def _batches(self) -> Iterator[Batch]:
         frames, ahead = tee(map(self._parts, range(self.frames)))
-        pictures = chain.from_iterable(draw(self._trained, (latent for parts, _ in ahead for latent in parts)))
-        for parts, weight in frames:
-            picture = next(pictures)
+        images = chain.from_iterable(draw(self._trained, (latent for parts, _ in ahead for latent in parts)))
+        progress = self._trained.feedback.progress("drawing")
+        for done, (parts, weight) in enumerate(frames, 1):
+            image = next(images)
             if len(parts) == 2:
-                picture = ((1 - weight) * picture + weight * next(pictures)).round().astype(np.uint8)
-            yield picture
+                image = ((1 - weight) * image + weight * next(images)).round().astype(np.uint8)
+            progress(done, self.frames)
+            yield Batch(image[None])
+
+    def stream(self) -> SampleStream:
+        return SampleStream(self._trained, self._batches(), self.frames)

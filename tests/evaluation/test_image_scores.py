@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from fastmcl.data.load import Samples
+from fastmcl.data.dataset import Dataset
 from fastmcl.evaluation import classifier as classifier_module
 from fastmcl.evaluation import memorising as memorising_module
 from fastmcl.evaluation.classifier import train_classifier
@@ -32,7 +32,7 @@ def noise(count, seed, shape=(8, 12, 3)):
 
 
 def searched(samples, real):
-    return memorising(np.array_split(samples, 2), Samples(real), Path("cache"), lambda done, total: None)
+    return memorising(np.array_split(samples, 2), Dataset({"images": real}), Path("cache"), lambda done, total: None)
 
 
 def test_the_search_agrees_with_brute_force_over_the_whole_set_and_its_mirror_images(monkeypatch):
@@ -70,7 +70,7 @@ def test_a_copy_of_a_picture_that_count_leaves_out_heads_the_sheet(fastmcl):
     assert "ends in .png" in fastmcl(*command, "--pairs", "real.npy", status=2).err
     np.save("points.npy", np.zeros((30, 2), np.float32))
     points = "eval", "--samples", "points.npy", "--data", "points.npy"
-    assert "needs real pictures" in fastmcl(*points, "--pairs", "p.png", status=2).err
+    assert "needs real images" in fastmcl(*points, "--pairs", "p.png", status=2).err
 
 
 def test_a_feature_network_sees_nothing_of_what_is_under_a_clear_pixel():

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from fastmcl.data.units import to_network
-from fastmcl.inference.trained import TrainedRun, picker
+from fastmcl.data.normalise import to_network
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
+from fastmcl.tasks.conditions import picker
 from fastmcl.tasks.networks import build_networks
 from fastmcl.tasks.task import task_for
 from helpers.commands import blobs, last_checkpoint, settings

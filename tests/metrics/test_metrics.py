@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA
 from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
 from torch_fidelity.metric_isc import isc_features_to_metric
 
-from fastmcl.data import ring
+from fastmcl.data.builtin import RING_CENTRES, RING_SIGMA, ring_points
 from fastmcl.metrics.class_score import ClassScore
 from fastmcl.metrics.clusters import best_f_scores, ndb_and_jsd, prd_curve, prd_scores
 from fastmcl.metrics.heads import dead_heads, purity
@@ -42,7 +42,7 @@ def test_prd_gives_the_reference_implementations_values(generated, real, expecte
 
 
 def test_dropped_modes_cost_recall_and_not_precision():
-    real = ring.ring_points(200)
+    real = ring_points(200)
     recall, precision = prd_scores(np.tile(real[np.arange(1600) % 8 < 2], (4, 1)), real, seed=0)
     assert recall == pytest.approx(0.25, abs=0.02) and precision > 0.93
 
@@ -81,6 +81,6 @@ def test_heads_and_modes():
     assert purity(np.array([0, 0, 0, 4, 4]), np.array([1, 1, 2, 1, 1])) == 0.8
     assert dead_heads(np.array([500, 0, 24, 476])) == [1, 2]
     points = np.concatenate(
-        [ring.CENTRES[[0] * 600 + [1] * 291 + [2] * 9] + [0.14, 0], ring.CENTRES[[3] * 100] + [0.16, 0]]
+        [RING_CENTRES[[0] * 600 + [1] * 291 + [2] * 9] + [0.14, 0], RING_CENTRES[[3] * 100] + [0.16, 0]]
     )
-    assert coverage(Modes(ring.CENTRES, np.full(8, ring.SIGMA)).hits(points), 1000) == (2, 0.9)
+    assert coverage(Modes(RING_CENTRES, np.full(8, RING_SIGMA)).hits(points), 1000) == (2, 0.9)

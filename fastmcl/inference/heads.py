@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,8 +18,8 @@ from fastmcl.layers.minibatch_stddev import MinibatchStdDev, minibatch_stddev
 from fastmcl.tasks.task import Networks, Task
 
 BATCH_DEPENDENT = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, MinibatchStdDev)
-Batch = tuple[Tensor, Tensor | None]
-"""Samples as the discriminator takes them, and their classes."""
+Judged = tuple[Tensor, Tensor | None]
+"""Samples as the discriminator takes them, and their conditions."""
 
 
 def _batch_dependent_layers(networks: Networks) -> list[nn.Module]:
@@ -43,7 +44,7 @@ def _impose(layer: Any, statistics: Any) -> None:
 class HeadAssigner:
     """Gives each sample of one kind, real or generated, a head that does not depend on the rest of its batch."""
 
-    def __init__(self, task: Task, networks: Networks, calibration: Iterable[Batch]) -> None:
+    def __init__(self, task: Task, networks: Networks, calibration: Iterable[Judged]) -> None:
         """`calibration` holds batches of that kind, and is read only if the discriminator has batch statistics."""
         self._task, self._networks = task, networks
         self._layers = _batch_dependent_layers(networks)
@@ -55,13 +56,13 @@ class HeadAssigner:
 
         if self._layers:
             with self._using(own_statistics):
-                for samples, classes in calibration:
-                    task.best_heads(networks, samples, classes)
+                for batch in calibration:
+                    task.best_heads(networks, *batch)
         self._statistics = {layer: torch.stack(values).mean(0) for layer, values in measured.items()}
 
-    def __call__(self, samples: Tensor, classes: Tensor | None) -> Tensor:
+    def __call__(self, batches: Iterable[Judged]) -> np.ndarray:
         with self._using(lambda layer, x: self._statistics[layer]):
-            return self._task.best_heads(self._networks, samples, classes)
+            return np.concatenate([self._task.best_heads(self._networks, *batch).cpu().numpy() for batch in batches])
 
     @contextmanager
     def _using(self, statistics: Callable[[nn.Module, Tensor], Tensor]) -> Iterator[None]:
@@ -71,8 +72,7 @@ class HeadAssigner:
         with ExitStack() as hooks:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_pre_hook(hook))
-                if not isinstance(
-                    layer, MinibatchStdDev
-                ):  # One that tracks nothing must have no such state afterwards.
+                # A BatchNorm that tracks nothing must have no such state afterwards.
+                if not isinstance(layer, MinibatchStdDev):
                     hooks.callback(_impose, layer, (layer.running_var, layer.running_mean))
             yield
