@@ -23,7 +23,7 @@ Inputs = Annotated[Path | None, Option("--input", help="An image, or several, to
 @contextmanager
 def _opened(run: Path, device: str, step: int | None) -> Iterator["Run"]:
     """A run whose warnings and progress go to the terminal."""
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
     from fastmcl.run import Run
 
     with terminal.counters() as progress:
@@ -58,7 +58,7 @@ def sample(
     plugin: Plugins = None,
 ) -> None:
     """Generate samples from a run's averaged generator."""
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
 
     options = {"latents": latents, "truncation": truncation, "classes": classes, "texts": texts, "inputs": inputs}
     with _opened(run, device, step) as opened:
@@ -87,7 +87,7 @@ def interpolate(
     plugin: Plugins = None,
 ) -> None:
     """Make a looping video through some seeds' images."""
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
 
     options = {"latents": latents, "truncation": truncation, "classes": classes, "texts": texts, "inputs": inputs}
     with _opened(run, device, step) as opened:
@@ -111,7 +111,7 @@ def project(
     plugin: Plugins = None,
 ) -> None:
     """Find the latent that best redraws an image. It needs no download."""
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
 
     out = out or Path(f"{images.resolve().stem}-projected.png")
     with _opened(run, device, step) as opened:
@@ -134,7 +134,7 @@ def export(
 
     It runs without fastmcl.
     """
-    from fastmcl.cli import terminal
+    from fastmcl.display import terminal
 
     with _opened(run, device, step) as opened:
         shapes = opened.export(out, truncation=truncation, reverse=reverse)

@@ -29,10 +29,10 @@ def evaluate(
     plugin: Plugins = None,
 ) -> None:
     """Score a run, or any samples, against real data. A run keeps its scores for `report`."""
-    from fastmcl.cli import terminal
-    from fastmcl.cli.tables import print_scores
-    from fastmcl.config_files import parse_assignments
+    from fastmcl.config.load import parse_assignments
     from fastmcl.device import choose_device
+    from fastmcl.display import terminal
+    from fastmcl.display.tables import print_scores
     from fastmcl.evaluation.evaluate import Evaluation
     from fastmcl.inference.arguments import Feedback
     from fastmcl.run import Run
@@ -67,8 +67,8 @@ def report(
     plugin: Plugins = None,
 ) -> None:
     """Write one page about a run, or comparing several."""
-    from fastmcl.cli import terminal
     from fastmcl.device import choose_device
+    from fastmcl.display import terminal
     from fastmcl.evaluation.report import write_report
 
     terminal.say(f"wrote {write_report(runs, out, choose_device(device), terminal.warn)}")

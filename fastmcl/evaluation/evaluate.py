@@ -12,7 +12,8 @@ import torch
 
 from fastmcl.config import Config, EvalSettings, flatten
 from fastmcl.config.data import DataSettings
-from fastmcl.config_files import build_config, only_reading
+from fastmcl.config.load import only_reading
+from fastmcl.config.resolve import build_config
 from fastmcl.data.cache import array_digest, cache_folder
 from fastmcl.data.dataset import Dataset
 from fastmcl.data.load import load_dataset, store_dataset
@@ -39,7 +40,7 @@ from fastmcl.inference.arguments import QUIET, Feedback, optional_path, user_pat
 from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.outputs import check_output
 from fastmcl.tasks.conditions import Pick, class_numbers
-from fastmcl.tasks.samples import load_samples, shapes_of
+from fastmcl.tasks.real_data import load_real_data, shapes_of
 from fastmcl.torch_defaults import torch_defaults
 
 FITTING_KEYS = ("data.fit", "data.resample", "data.mirror")
@@ -156,7 +157,7 @@ class Evaluation:
     def _real_of_run(self, trained: TrainedRun, config: Config) -> Dataset:
         """A class is its name, so the real dataset may lack some of the run's, or number them otherwise."""
         real = self._noted(
-            load_samples(config, self.feedback.progress("decoding"), trained.is_reversed, training=False)
+            load_real_data(config, self.feedback.progress("decoding"), trained.is_reversed, training=False)
         )
         shapes, own = shapes_of(config, real), trained.shapes
         if not set(shapes.classes) <= set(own.classes):

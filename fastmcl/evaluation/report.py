@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastmcl.config.load import toml_value
 from fastmcl.config.local_paths import without_local_paths
-from fastmcl.config_files import build_config, toml_value
+from fastmcl.config.resolve import build_config
 from fastmcl.errors import UserError
 from fastmcl.evaluation.charts import Line, curves, run_colour, stacked_shares
 from fastmcl.evaluation.kept_scores import KeptScores, owning_run, read_kept

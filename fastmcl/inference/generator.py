@@ -29,7 +29,7 @@ from fastmcl.runs.folder import open_checkpoint
 from fastmcl.tasks.augment import Augmenter
 from fastmcl.tasks.conditions import Pick, as_condition
 from fastmcl.tasks.networks import build_networks, noise_size
-from fastmcl.tasks.samples import load_samples
+from fastmcl.tasks.real_data import load_real_data
 from fastmcl.tasks.task import task_for
 
 MOST_CALIBRATION_BATCHES = 64
@@ -141,7 +141,7 @@ class TrainedRun:
         return self._untruncated is not self.generator
 
     def load_dataset(self) -> Dataset:
-        return load_samples(self.config, self.feedback.progress("decoding"), self.is_reversed, training=False)
+        return load_real_data(self.config, self.feedback.progress("decoding"), self.is_reversed, training=False)
 
     def load_images(self, given: Any) -> Dataset:
         """A path, one image in memory or several, fitted and resized as the run's own were."""
