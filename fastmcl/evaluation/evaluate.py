@@ -12,7 +12,7 @@ import torch
 
 from fastmcl.config import Config, EvalSettings, flatten
 from fastmcl.config.data import DataSettings
-from fastmcl.config.load import only_reading
+from fastmcl.config.load import only_reading, with_settings
 from fastmcl.config.resolve import build_config
 from fastmcl.data.cache import array_digest, cache_folder
 from fastmcl.data.dataset import Dataset
@@ -140,16 +140,15 @@ class Evaluation:
     def _run_config(self, trained: TrainedRun) -> Config:
         """The run's, with these options. A dataset in memory is stored in the cache first."""
         given = {"eval.features": self.features, "eval.count": self.count}
-        settings = trained.config.flat() | _reading(self.settings, FITTING_KEYS)
-        settings |= {key: value for key, value in given.items() if value}
+        settings = _reading(self.settings, FITTING_KEYS) | {key: value for key, value in given.items() if value}
+        config = with_settings(trained.config, settings)
         if not isinstance(self.data, Path | None):
             labels_for = trained.task.labels_needed_by if trained.condition.needs_labels else ""
-            reading = build_config(settings).data, trained.shapes.are_points, labels_for
+            reading = config.data, trained.shapes.are_points, labels_for
             self.data, report = store_dataset(self.data, *reading, self.feedback.progress("decoding"))
             self.feedback.warn_all(report.warnings)
         if self.data is not None:
-            settings[trained.task.real_set_setting(trained.is_reversed)] = str(self.data)
-        config = build_config(settings)
+            config = with_settings(config, {trained.task.real_set_setting(trained.is_reversed): str(self.data)})
         if not config.data.path and not config.data.dataset:
             raise UserError("this generator came with no data; give --data, the real dataset to compare with")
         return config

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fastmcl.config.load import toml_value
-from fastmcl.config.local_paths import without_local_paths
+from fastmcl.config.local_paths import without_local_paths, without_path
 from fastmcl.config.resolve import build_config
 from fastmcl.errors import UserError
 from fastmcl.evaluation.charts import Line, curves, run_colour, stacked_shares
@@ -41,13 +41,6 @@ figcaption { font-weight: 600 } .key { display: inline-block; width: .8em; heigh
 """
 
 
-def _public(value: Any) -> Any:
-    """Earlier versions kept paths among their scores."""
-    if isinstance(value, dict):
-        return {key: _public(item) for key, item in value.items()}
-    return without_local_paths({"eval.features": value})["eval.features"]
-
-
 def _names(folders: list[RunFolder]) -> list[str]:
     """Each folder's own name, numbered where several share it. The rest of a path stays on this machine."""
     names = [folder.path.resolve().name for folder in folders]
@@ -63,9 +56,6 @@ class _Run:
             raise UserError(f"{folder.path} is not a run: it has no config.toml")
         self.settings = without_local_paths(build_config(folder.settings()).flat())
         self.records = folder.metrics()
-        for record in self.records:
-            if "scores" in record:
-                record["scores"]["method"] = _public(record["scores"]["method"])
         self.label = f'<span class="key" style="background: {run_colour(number)}"></span>{escape(name)}'
 
 
@@ -156,10 +146,11 @@ def _comparison(found: list[tuple[_Run, Path, KeptScores]]) -> str:
         caption = f"Closest pairs of {name} at step {step:,}: each sample, then its nearest real image"
         with explaining("read", pairs):
             figures.append(_figure(caption, pairs.read_bytes(), "pixels"))
-    title = f"Against {_public(kept.data)}{', in reverse' if kept.reverse else ''}"
+    method = {key: without_path(value) for key, value in kept.method.items()}  # Earlier versions kept paths here.
+    title = f"Against {without_path(kept.data)}{', in reverse' if kept.reverse else ''}"
     table = _table([run for run, _, _ in found], columns)
     classes = "".join(_classes(run, kept) for run, _, kept in found if kept.per_class)
-    heading = f"<h3>{escape(title)}</h3><p>{escape(describe_method(_public(kept.method)))}</p>"
+    heading = f"<h3>{escape(title)}</h3><p>{escape(describe_method(method))}</p>"
     return f'{heading}<div class="wide">{table}</div>{classes}{_figures(figures)}'
 
 

@@ -107,7 +107,7 @@ class TrainedRun:
         if self.is_built_in and is_cpu(self.device) and not self.shapes.are_points:
             self.piece = max(2, min(64, 2**16 // self.pixels))
         self._passes = checkpoint.made_on.get("ranks", 1) * self.config.train.accumulate
-        self.class_counts = checkpoint.class_counts or [1] * len(self.shapes.classes)
+        self.class_counts = checkpoint.class_counts or [1] * len(self.shapes.classes)  # NVIDIA's files have none.
         self.load(checkpoint)
 
     @staticmethod
