@@ -257,6 +257,7 @@ class CsvReader(Reader):
     def __init__(self, files: DataFiles) -> None:
         super().__init__(files)
         self._csvs = [CsvFile(path, self.settings) for path in files.paths]
+        self._width = len(self._csvs[0].columns)
         for file in self._csvs:
             with suppress(UserError):  # `labels` reports it, to a run that needs them.
                 file.label_column = file.find_labels()
@@ -344,7 +345,7 @@ class CsvReader(Reader):
         return self._table.values if self.files.points else None
 
     def sample_shape(self) -> tuple[int, ...]:
-        return (len(CsvFile(self._csvs[0].path, self.settings).columns),)
+        return (self._width,)
 
     def labels(self) -> Labels | None:
         first = self._csvs[0]

@@ -58,7 +58,7 @@ def open_reader(path: Path, settings: DataSettings, points: bool = False) -> Rea
     folder = Folder(path, cache_folder(settings.cache), ReadingRules.of(settings).follows_links_last)
     files = DataFiles(path, folder, folder.entries, settings, points)
     found = _sort_files(files)
-    if path.is_file() and found:
+    if found and not path.is_dir():
         return next(iter(found)).open(files)
     for format in _formats():
         if names := format.find(files):

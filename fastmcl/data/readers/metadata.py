@@ -338,4 +338,4 @@ def read_captions(container: Container, images: list[str], key: str) -> list[lis
             f"{path} needs the columns file_name and {key or 'text'}, and has {some(columns, 20) or 'no rows'}. "
             "data.caption_key names another column"
         )
-    return []
+    return captions
