@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from fastmcl.config.values import Section as Section
     from fastmcl.errors import FastmclError as FastmclError
     from fastmcl.errors import UserError as UserError
-    from fastmcl.evaluation.run import Run as Run
     from fastmcl.loss.config import LossConfig as LossConfig
     from fastmcl.loss.functional import LossOutput as LossOutput
     from fastmcl.loss.functional import discriminator_loss as discriminator_loss
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from fastmcl.loss.modules import MCLLoss as MCLLoss
     from fastmcl.models.registry import ModelSpec as ModelSpec
     from fastmcl.models.registry import register_model as register_model
+    from fastmcl.run import Run as Run
     from fastmcl.tasks.conditions import Condition as Condition
     from fastmcl.tasks.task import Task as Task
     from fastmcl.tasks.task import register_task as register_task
@@ -36,7 +36,7 @@ _MODULES = {
     "MCLHead": "loss.modules",
     "MCLLoss": "loss.modules",
     "ModelSpec": "models.registry",
-    "Run": "evaluation.run",
+    "Run": "run",
     "StopTraining": "training.callbacks",
     "Task": "tasks.task",
     "UserError": "errors",

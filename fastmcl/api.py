@@ -15,7 +15,8 @@ from fastmcl.display.progress import Display
 from fastmcl.distributed.ranks import is_first_rank
 from fastmcl.distributed.stopping import StopSignals
 from fastmcl.errors import UserError
-from fastmcl.evaluation.run import AnyPath, Run
+from fastmcl.inference.arguments import AnyPath
+from fastmcl.run import Run
 from fastmcl.torch_defaults import torch_defaults
 from fastmcl.training.callbacks import Callback, Record, as_callback
 from fastmcl.training.plan import Request

@@ -80,7 +80,6 @@ def hashed_words(monkeypatch):
         return np.stack([np.random.default_rng(list(text.encode())).standard_normal(6, np.float32) for text in texts])
 
     monkeypatch.setattr("fastmcl.data.sentences.embed", embed)
-    monkeypatch.setattr("fastmcl.inference.conditions.embed", embed, raising=False)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from fastmcl.engine.recipe import Phase, Recipe, SharedPass, Statistics
 from fastmcl.errors import UserError
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, lazy_phase, statistics
-from fastmcl.tasks.conditions import Condition
+from fastmcl.tasks.conditions import ClassCondition, Condition, NoCondition
 from fastmcl.tasks.critic import Critic, Maps, total
 from fastmcl.tasks.networks import generator_and_body, head_for
 from fastmcl.tasks.penalties import PathLength, check_pairs, paired, path_lengths
@@ -113,7 +113,7 @@ class MclTask(Task):
 
     @property
     def condition(self) -> Condition:
-        return "class" if self.config.model.conditional else None
+        return ClassCondition() if self.config.model.conditional else NoCondition()
 
     @property
     def labels_needed_by(self) -> str:

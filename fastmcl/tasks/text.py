@@ -17,7 +17,7 @@ from fastmcl.errors import UserError
 from fastmcl.loss.functional import LossOutput
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, statistics
-from fastmcl.tasks.conditions import Condition
+from fastmcl.tasks.conditions import Condition, TextCondition
 from fastmcl.tasks.critic import Critic, Maps, total
 from fastmcl.tasks.penalties import check_pairs, kl_from_standard_normal, paired
 from fastmcl.tasks.task import (
@@ -117,7 +117,7 @@ class TextTask(Task):
 
     @property
     def condition(self) -> Condition:
-        return "text"
+        return TextCondition()
 
     @property
     def unweighted_terms(self) -> set[str]:

@@ -19,7 +19,7 @@ from fastmcl.loss.reference import fake_loss, real_loss, soft_loss
 from fastmcl.models.drit import CONTENT_STRIDE, ContentDiscriminator
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, statistics
-from fastmcl.tasks.conditions import Condition
+from fastmcl.tasks.conditions import Condition, ImageCondition
 from fastmcl.tasks.critic import Critic, total
 from fastmcl.tasks.crops import RandomCrops
 from fastmcl.tasks.penalties import kl_from_standard_normal
@@ -167,7 +167,7 @@ class TranslationTask(Task):
 
     @property
     def condition(self) -> Condition:
-        return "image"
+        return ImageCondition()
 
     @property
     def unweighted_terms(self) -> set[str]:

@@ -19,7 +19,7 @@ from fastmcl.files import format_bytes, require_disk_space
 from fastmcl.runs.folder import RunFolder
 from fastmcl.tasks.networks import build_networks, example_inputs
 from fastmcl.tasks.real_data import smallest_shapes
-from fastmcl.tasks.task import Networks, task_for
+from fastmcl.tasks.task import Networks, Task, task_for
 from fastmcl.training.memory import ADVICE, capacity, memory_for
 
 DEEPEST_BUILT = 32
@@ -52,10 +52,9 @@ class _WhileSmall(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def sketch_networks(config: Config, shapes: Shapes) -> Networks:
+def sketch_networks(task: Task, shapes: Shapes) -> Networks:
     """Networks whose shapes alone matter. Large ones are on the meta device, if the family allows that."""
-    task = task_for(config)
-    with memory_for("the networks", config):
+    with memory_for("the networks", task.config):
         if not task.family.tuned:
             return build_networks(task, shapes)
         with suppress(_TooLarge), _WhileSmall():
@@ -66,7 +65,7 @@ def sketch_networks(config: Config, shapes: Shapes) -> Networks:
 
 def _measure(config: Config, depth: int) -> Sizes:
     config = with_settings(config, {"model.depth": depth})
-    networks = sketch_networks(config, smallest_shapes(config))
+    networks = sketch_networks(task_for(config), smallest_shapes(config))
     weights = {name: sum(weight.numel() for weight in network.parameters()) for name, network in networks.items()}
     return Sizes(sum(weights.values()), weights["generator"])
 

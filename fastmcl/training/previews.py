@@ -11,18 +11,19 @@ import torch
 from fastmcl.data.arrays import spread
 from fastmcl.data.dataset import Dataset
 from fastmcl.evaluation.scorer import Scorer
-from fastmcl.inference.sheets import rows_sheet, sheet, sheet_count
-from fastmcl.inference.trained import TrainedRun, picker
+from fastmcl.inference.generator import TrainedRun
+from fastmcl.inference.write import grid_by_condition, preview_count, sample_grid
 from fastmcl.runs.checkpoint import Checkpoint
+from fastmcl.tasks.conditions import picker
 from fastmcl.training.memory import memory_for
 
 
 class Previews:
     def __init__(self, blank: Checkpoint, dataset: Dataset, device: torch.device, scorer: Scorer | None) -> None:
         self._config, self._device, self.scorer = blank.config, device, scorer
-        self._count = sheet_count(blank.shapes.sample)
+        self._count = preview_count(blank.shapes.sample)
         self._real = spread(dataset.array, self._count)
-        self._conditions = np.arange(len(blank.shapes.classes)) if blank.shapes.classes else dataset.conditions
+        self._dataset = dataset
         self._trained: TrainedRun | None = None
 
     @contextmanager
@@ -47,18 +48,24 @@ class Previews:
                 self.scorer.rehearse(trained)
 
     def real_sheet(self) -> bytes:
-        return sheet(self._real)
+        return sample_grid(self._real)
 
     def sheet(self, checkpoint: Checkpoint) -> bytes:
         with self._loaded(checkpoint, "the sample sheet") as trained:
-            if self._conditions is None:
+            condition = trained.condition
+            values = condition.of_dataset(self._dataset) if condition.needs_dataset else condition.choices(trained)
+            if values is None:
                 samples = np.concatenate([*trained.generate(self._count, seed=0)])
                 experts = trained.experts(samples) if samples.ndim == 2 and trained.heads else None
-                return sheet(samples, experts, self._real)
+                return sample_grid(samples, experts, self._real)
             each = math.isqrt(self._count)
-            shown = spread(self._conditions, each)
+            shown = spread(values, each)
             samples = np.concatenate([*trained.generate(len(shown) * each, 0, picker(shown, each))])
-            return sheet(samples, shown.repeat(each), self._real) if samples.ndim == 2 else rows_sheet(samples, shown)
+            return (
+                sample_grid(samples, shown.repeat(each), self._real)
+                if samples.ndim == 2
+                else grid_by_condition(samples, shown)
+            )
 
     def scores(self, checkpoint: Checkpoint) -> dict[str, Any]:
         assert self.scorer is not None

@@ -19,6 +19,7 @@ from fastmcl.loss.pretrained import SPLIT_NOISE, perturbed_copies
 from fastmcl.models.registry import Inheriting, Weights
 from fastmcl.runs.checkpoint import Checkpoint, misfit
 from fastmcl.runs.nvidia import SHAPE_KEYS, is_nvidia_snapshot
+from fastmcl.tasks.task import task_for
 from fastmcl.training.preflight import sketch_networks
 
 
@@ -139,7 +140,7 @@ def _with_weights(networks: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
 
 def check_generator_fits(config: Config, shapes: Shapes, source: Checkpoint) -> None:
     """Raise what `take_weights` would."""
-    for name, network in _with_weights(sketch_networks(config, shapes)).items():
+    for name, network in _with_weights(sketch_networks(task_for(config), shapes)).items():
         _Transfer(config, source).weights_for(name, network, lambda text: None)
 
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from fastmcl.config.load import OPTIONS
 from fastmcl.config.schema import SECTIONS, Config, defaults
 from fastmcl.config.values import Section
@@ -17,6 +15,7 @@ from fastmcl.errors import UserError
 from fastmcl.tasks.networks import build_networks
 from fastmcl.tasks.task import TASKS, Networks, task_for
 from fastmcl.training.assemble import Group, build_engine, recipe_of
+from fastmcl.training.preflight import sketch_networks
 
 ALWAYS_ALLOWED = (
     "model.kind", "model.heads", "model.width", "model.latent", "model.conditional", "model.spectral_norm",
@@ -98,8 +97,7 @@ def networks_that_read(config: Config, shapes: Shapes, given: Collection[str]) -
     watched["model"] = _recording("model", config.model, read, options=_WatchedOptions(config.model.options, read))
     task = task_for(config.model_copy(update=watched))
     read.clear()
-    with torch.device("meta" if task.family.is_built_in else "cpu"):
-        networks = build_networks(task, shapes)
+    networks = (sketch_networks if task.family.is_built_in else build_networks)(task, shapes)
     was_dumped = all(f"model.{key}" in read for key in type(config.model).model_fields)
     reads_every_option = OPTIONS in read or was_dumped or not task.is_built_in  # A user's recipe may read them later.
     usual, values = defaults(), config.flat()

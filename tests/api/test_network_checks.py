@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations
 
 import fastmcl
 from fastmcl.config.resolve import load_config
-from fastmcl.data.load import Samples
+from fastmcl.data.dataset import Dataset
 from fastmcl.errors import UserError
 from fastmcl.tasks.real_data import shapes_of
 from fastmcl.training.network_checks import check_new_networks
@@ -33,7 +33,7 @@ def check(given=(), preset="mnist", array=IMAGES, **parts):
     PARTS.clear()
     PARTS.update(parts)
     given = {"model.kind": "from-parts", "data.size": 16} | dict(given)
-    config, samples = load_config(preset, given), Samples(array)
+    config, samples = load_config(preset, given), Dataset({"samples": array})
     check_new_networks(config, shapes_of(config, samples), samples, given)
 
 

@@ -12,7 +12,7 @@ from fastmcl.config.resolve import load_config
 from fastmcl.data import ring
 from fastmcl.display.progress import Display
 from fastmcl.engine.engine import Engine
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder
 from fastmcl.training.callbacks import Callbacks

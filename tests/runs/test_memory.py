@@ -12,7 +12,7 @@ from fastmcl.engine.engine import Engine
 from fastmcl.engine.state import TrainingState
 from fastmcl.evaluation.features import Features
 from fastmcl.evaluation.scorer import Scorer
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.networks import build_networks
 from fastmcl.tasks.task import task_for

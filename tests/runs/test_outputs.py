@@ -9,7 +9,7 @@ import pytest
 
 from fastmcl.errors import UserError
 from fastmcl.evaluation.evaluate import Evaluation
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.outputs import check_output
 from helpers.commands import blobs, last_checkpoint
 

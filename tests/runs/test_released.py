@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from helpers.engines import assert_same_tensors, losses, tiny_engine
 

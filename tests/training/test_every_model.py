@@ -10,7 +10,7 @@ from fastmcl import load_generator
 from fastmcl.bench.workload import build_loop
 from fastmcl.config.load import presets
 from fastmcl.config.resolve import load_config
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.training.assemble import engine_config_for
 from helpers.commands import last_checkpoint, settings, small_settings

@@ -15,7 +15,7 @@ from fastmcl.config import flatten
 from fastmcl.config.load import to_toml
 from fastmcl.config.resolve import build_config, load_config
 from fastmcl.errors import UserError
-from fastmcl.inference.sheets import grid
+from fastmcl.inference.write import grid
 from fastmcl.models import dcgan
 from fastmcl.models.grid import GridSizes, base_grid
 from fastmcl.models.registry import FAMILIES
