@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from fastmcl.config.resolve import load_config
 from fastmcl.device import choose_device, device_name, float64_device, has_triton, seeded
 from fastmcl.errors import UserError
+from fastmcl.training.assemble import engine_config_for
 
 CPU = torch.device("cpu")
 
@@ -19,6 +21,13 @@ def test_mps_gets_no_triton_and_no_float64_and_is_said_to_be_untried(mps):
     assert mps.type == "mps" and not has_triton(mps)
     assert float64_device(mps) == CPU
     assert "untried" in device_name(mps)
+
+
+@pytest.mark.parametrize("preset", ["celeba", "photos"])
+def test_mps_takes_the_plain_path(mps, preset):
+    chosen = vars(engine_config_for(load_config(preset), mps))
+    assert chosen["precision"] == "fp32"
+    assert {name for name, value in chosen.items() if value is True} <= {"fused_adam", "weight_copies"}
 
 
 def test_mps_is_refused_to_several_ranks(mps):

@@ -86,6 +86,8 @@ class PlainHead(MCLHead):
             if log_q is not None:
                 self.log_share.copy_(log_q.detach())
             return LossOutput(total, terms, self.log_share, NO_COUNTS)
+        if options.get("labels") is not None:
+            raise NotImplementedError("the plain baseline has no generator's loss with given experts")
         expert, total, _ = _expert_terms(logits[0], fooling_loss, config, None)
         if self.heads > 1 and config.beta_g:
             divergence = self.log_share.exp() * (self.log_share - _log_share(logits[0], config.tau))

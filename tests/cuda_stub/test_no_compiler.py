@@ -45,6 +45,14 @@ def test_auto_trains_and_says_what_to_install_and_asking_is_an_error(data_for):
     assert all(f"{setting.partition('=')[0]}: Triton needs a C compiler" in told for setting in asking)
 
 
+def test_a_c_compiler_is_enough_without_one_for_c_plus_plus(data_for):
+    train = ["train", "celeba", *data_for("celeba"), *settings(TINY), "--steps", 1]
+    programs = with_programs("gcc", "as", "ld") | {"TRITON_CACHE_DIR": str(Path("triton").absolute())}
+    result = finish(start(sys.executable, Path(__file__).with_name("count_graphs.py"), *train, env=programs))
+    found = json.loads(Path("graphs-0.json").read_bytes())
+    assert "torch.compile on" in result.out and len(found["graphs"]) == 1 and found["faults"] == [], result
+
+
 @pytest.mark.parametrize(("programs", "advice"), [((), "needs a C compiler"), (("false",), "a working C compiler")])
 def test_the_op_warns_once_and_asking_is_an_error(programs, advice):
     compiler = {"CC": programs[0]} if programs else {}

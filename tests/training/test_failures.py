@@ -35,6 +35,16 @@ def test_a_loss_that_only_cannot_be_traced_is_told_the_switch(second_order, trac
         first_call(second_order, lambda x: x if x.sum() > 0 else -x)
 
 
+def test_the_compilers_own_error_is_named(monkeypatch):
+    def backend(graph, inputs):
+        raise OSError("no space left")
+
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=backend))
+    with pytest.raises(UserError, match="OSError: no space left"):
+        first_call(False, lambda x: x)
+
+
 def test_running_out_of_memory_while_tracing_stays_what_it_is(traced_only):
     def needs_more_when_traced(x):
         if get_proxy_mode() is not None:
