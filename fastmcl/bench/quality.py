@@ -24,7 +24,7 @@ from fastmcl.engine.engine import Engine
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features
 from fastmcl.evaluation.scorer import choose, features_for, shuffled_batches
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.metrics.moments import Moments, frechet_distance
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.real_data import load_real_data, shapes_of

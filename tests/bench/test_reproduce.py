@@ -13,7 +13,7 @@ from fastmcl.bench.reproduce.run import Reproduction
 from fastmcl.config.load import presets
 from fastmcl.config.resolve import load_config
 from fastmcl.engine.engine import Engine
-from fastmcl.evaluation.run import Run
+from fastmcl.run import Run
 from helpers.commands import TINY, blobs, last_checkpoint, settings
 
 BENCH = Path(__file__).parents[2] / "bench"

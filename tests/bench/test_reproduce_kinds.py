@@ -13,6 +13,7 @@ import fastmcl as package
 from fastmcl.bench.reproduce import judges
 from fastmcl.config.resolve import load_config
 from fastmcl.data.dataset import Dataset
+from fastmcl.tasks.conditions import as_condition
 from helpers.commands import SMALL_MODELS, TINY, blobs, settings
 
 BRIEF = {"train.steps": 2, "train.sample_every": 1, "eval.count": 20, "eval.features": "pixels", "data.channels": 1}
@@ -83,9 +84,10 @@ def drawing(condition, draw):
     def generate(count, seed, pick):
         yield draw(np.arange(count) if pick is None else pick(np.arange(count)))
 
-    task = SimpleNamespace(condition=condition)
     config = load_config("translation", {"eval.features": "pixels"})
-    return SimpleNamespace(task=task, config=config, device="cpu", generate=generate, steer=lambda reverse: None)
+    return SimpleNamespace(
+        condition=as_condition(condition), config=config, device="cpu", generate=generate, steer=lambda reverse: None
+    )
 
 
 def test_the_digits_judge_tells_a_collapsed_class_and_a_wrong_one_from_a_sound_one():

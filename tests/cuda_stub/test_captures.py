@@ -42,6 +42,9 @@ def test_photos_with_both_lazy_penalties(data_for):
     assert both <= 2440 and path_length <= 2050 and neither <= 1257
     filters = [re.search(r"w=\d+,\d+,(\d+),(\d+)", node) for node in of_kind(found["graphs"][0], "cudnn")]
     assert max(int(side) for sides in filters for side in sides.groups()) == 4
+    for graph in found["graphs"]:
+        assert of_kind(graph, "triton low_pass_kernel")
+        assert [node for node in graph if re.search(r"^cudnn .*w=\d+,1,|depthwise", node, re.IGNORECASE)] == []
 
 
 def test_table_13_with_real_cubins(data_for):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from fastmcl.config import Config, flatten
+from fastmcl.config.schema import flatten, sections
 from fastmcl.errors import UserError, nearest
 from fastmcl.files import explaining
 
@@ -36,7 +36,7 @@ class _WithSettings(_Table):
             return table
         if "settings" in table:
             raise ValueError("write each setting by its own name, as in model.heads = 1")
-        own = {key: value for key, value in table.items() if key not in Config.model_fields}
+        own = {key: value for key, value in table.items() if key not in sections()}
         return own | {"settings": flatten({key: table[key] for key in table if key not in own})}
 
 

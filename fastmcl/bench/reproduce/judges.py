@@ -12,10 +12,10 @@ from fastmcl.data.cache import cache_folder
 from fastmcl.data.dataset import Dataset
 from fastmcl.errors import UserError
 from fastmcl.evaluation.classifier import train_classifier
-from fastmcl.evaluation.features import pixel_rows
+from fastmcl.evaluation.pixels import pixel_rows
 from fastmcl.evaluation.scorer import features_for
-from fastmcl.inference.trained import TrainedRun
-from fastmcl.tasks.conditions import as_condition, picker
+from fastmcl.inference.generator import TrainedRun
+from fastmcl.tasks.conditions import picker
 
 Judge = Callable[[TrainedRun, Dataset], dict[str, float]]
 VERDICT_NAMES = {
@@ -62,7 +62,7 @@ def _colour_matches(made: np.ndarray, names: list[str]) -> dict[str, float]:
 
 def digits(trained: TrainedRun, real: Dataset) -> dict[str, float]:
     """For classes or captions. A colour-blind classifier of the labels, and the spread within one condition."""
-    if real.conditions is None or as_condition(trained.task.condition).needs_target or real.array.ndim != 4:
+    if real.conditions is None or trained.condition.needs_target or real.array.ndim != 4:
         raise UserError("the judge digits needs a run on images with classes or captions")
     labels, images = real.required_labels("the judge digits"), _grey(np.asarray(real.array))
     classifier = train_classifier(images, labels, cache_folder(trained.config.data.cache))
@@ -93,7 +93,7 @@ def _layout_correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 def domains(trained: TrainedRun, real: Dataset) -> dict[str, float]:
     """For translation: logistic regression on `eval.features`, and one input's spread against the whole target's."""
-    if not as_condition(trained.task.condition).needs_target or real.conditions is None:
+    if not trained.condition.needs_target or real.conditions is None:
         raise UserError("the judge domains needs a translation run")
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import train_test_split

@@ -12,11 +12,11 @@ from fastmcl.bench.reproduce.scoring import LOGGED_NAMES, adversarial_losses, hi
 from fastmcl.errors import UserError
 from fastmcl.evaluation.charts import stacked_shares
 from fastmcl.evaluation.names import NAMES
-from fastmcl.evaluation.report import SHARE, specialisation_sheet
-from fastmcl.evaluation.run import Run
+from fastmcl.evaluation.report import SHARE, specialisation_grid
 from fastmcl.files import explaining
-from fastmcl.inference.sheets import grid, png, sheet
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
+from fastmcl.inference.write import grid, png, sample_grid
+from fastmcl.run import Run
 from fastmcl.runs.folder import RunFolder
 
 TRUNCATION = 0.8
@@ -53,7 +53,7 @@ def _heads(run: Run, folder: RunFolder) -> bytes:
     trained = TrainedRun(run.checkpoint, run.device)
     if trained.heads is None:
         raise UserError("the picture heads needs a run with heads")
-    return specialisation_sheet(trained)
+    return specialisation_grid(trained)
 
 
 def _shares(run: Run, folder: RunFolder) -> bytes:
@@ -80,7 +80,7 @@ def _components(run: Run, folder: RunFolder) -> bytes:
 PICTURES: dict[str, Callable[[Run, RunFolder], bytes]] = {
     "real": lambda run, folder: _read(folder.real_sheet),
     "samples": lambda run, folder: _read(folder.sample_file(run.config.train.steps)),
-    "truncated": lambda run, folder: sheet(run.sample(truncation=TRUNCATION)),
+    "truncated": lambda run, folder: sample_grid(run.sample(truncation=TRUNCATION)),
     "progress": _progress,
     "heads": _heads,
     "shares": _shares,

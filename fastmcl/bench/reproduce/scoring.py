@@ -14,9 +14,9 @@ from fastmcl.bench.reproduce.judges import JUDGES, VERDICT_NAMES
 from fastmcl.config import Config
 from fastmcl.errors import UserError, nearest
 from fastmcl.evaluation.names import NAMES, score_names
-from fastmcl.evaluation.run import Run
 from fastmcl.files import write_atomically
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
+from fastmcl.run import Run
 from fastmcl.runs.folder import RunFolder
 from fastmcl.tasks.real_data import load_real_data
 
