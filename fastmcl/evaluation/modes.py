@@ -1,7 +1,6 @@
 """Counting the samples on each mode, for the datasets whose modes are known."""
 
 import itertools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -18,11 +17,11 @@ MOST_CLASSIFIED = 30_000
 
 
 class PointModes:
-    def __init__(self, modes: Modes, to_their_units: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._modes, self._to_their_units = modes, to_their_units
+    def __init__(self, modes: Modes, standard: Standardiser | None = None) -> None:
+        self._modes, self._standard = modes, standard
 
     def count(self, points: np.ndarray) -> np.ndarray:
-        return self._modes.hits(self._to_their_units(points))
+        return self._modes.hits(points if self._standard is None else self._standard(points))
 
     def scores(self, counts: np.ndarray, total: int) -> dict[str, float]:
         return dict(zip(("modes_covered", "on_mode"), coverage(counts, total), strict=True))
@@ -50,5 +49,5 @@ def modes_of(real: Dataset, data: DataSettings, standard: Standardiser | None) -
     if standard is not None and real.labels is not None:
         return PointModes(Modes.of_classes(standard(real.array), real.labels), standard)
     if is_ring(data):
-        return PointModes(Modes(RING_CENTRES, np.full(len(RING_CENTRES), RING_SIGMA)), lambda points: points)
+        return PointModes(Modes(RING_CENTRES, np.full(len(RING_CENTRES), RING_SIGMA)))
     return StackedModes(real, data) if data.stack_channels else None

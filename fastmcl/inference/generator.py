@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     noise: np.ndarray | None = None
 
     def take(self, rows: slice | np.ndarray) -> "Batch":
-        return self._make(None if part is None else part[rows] for part in self)
+        return Batch(self.samples[rows], *(None if x is None else x[rows] for x in (self.conditions, self.noise)))
 
 
 class _WholeBatchNoise(TorchFunctionMode):
@@ -180,8 +180,7 @@ class TrainedRun:
     def batches(self, count: int, seed: int, pick: Pick | None, *, untruncated: bool = False) -> Iterator[Batch]:
         """The samples of the first `count` of those inputs, so a larger count only adds."""
         generator = self._untruncated if untruncated else self.generator
-        if isinstance(generator, StyleBased):
-            generator = partial(generator, fresh_noise=True)  # type: ignore[arg-type]
+        generator = partial(generator, **{"fresh_noise": True} if isinstance(self.generator, StyleBased) else {})
         for left, (noise, conditions) in zip(range(count, 0, -self.batch), self.inputs(seed, pick), strict=False):
             with seeded(self.device, int(noise.view(np.uint32)[0, 0])):
                 drawn = _in_pieces(generator, [self.on_device(noise), *self.encode(conditions)], self.piece, left)
