@@ -22,6 +22,7 @@ from fastmcl.tasks.conditions import as_condition
 from fastmcl.tasks.real_data import load_real_data
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import check_batches
+from fastmcl.training.unused_settings import check_sections_used
 
 MAX_RUNS = 10_000
 PLACES = ("data.path", "data.target", "data.cache", "data.placement", "engine.device")
@@ -152,6 +153,7 @@ def _check_settings(row: Row, checkpoint: str) -> None:
             raise UserError("train.seed comes from --seed and --seeds")
         config = row.config(row.seeds[-1])
         check_batches(config, 1)
+        check_sections_used(config, [key for key in row.settings if config.flat()[key] != defaults().get(key)])
         if checkpoint == "best" and not config.eval.every:
             raise UserError("the best checkpoint needs eval.every")
     except UserError as error:
