@@ -103,13 +103,19 @@ def pack_images(settings: DataSettings, path: Path, out: Path, progress: Progres
 
 
 def _read(reader: Reader, spec: ResizeSpec, labels_for: str, encoder: str | None, progress: Progress) -> Dataset:
+    points = _points(reader) if reader.files.points else None
     labels, captions, wanted = None, [], None
     if labels_for and (labels := _labels(reader, len(reader), labels_for)):
         wanted = _without_lacking(reader, wanted, labels.present, "label")
     if encoder is not None:
         captions = _captions(reader)
         wanted = _without_lacking(reader, wanted, np.array([bool(texts) for texts in captions]), "caption")
-    dataset, kept = _points(reader, wanted) if reader.files.points else _images(reader, spec, wanted, progress)
+    if points is None:
+        dataset, kept = _images(reader, spec, wanted, progress)
+    elif wanted is None:
+        dataset, kept = _whole_file("points", points, reader.cache)
+    else:
+        dataset, kept = Dataset({"points": points[wanted]}), wanted
     dataset.report = reader.report
     if names := reader.names():
         dataset.columns["names"] = np.array(names, object)[kept]
@@ -191,19 +197,14 @@ def _whole_file(column: str, array: np.ndarray, cache: Path) -> tuple[Dataset, n
     return dataset, np.ones(len(array), bool)
 
 
-def _points(reader: Reader, wanted: np.ndarray | None) -> tuple[Dataset, np.ndarray]:
-    """The dataset, and the mask of the reader's samples that are in it."""
-    points = reader.mapped()
-    if points is not None and points.dtype == np.float32:
+def _points(reader: Reader) -> np.ndarray:
+    if (points := reader.mapped()) is not None and points.dtype == np.float32:
         for _ in reader.points():  # Refuses what is not finite points.
             pass
-    else:
-        file = reader.cached("decoded", ".npy", DECODER_VERSION, "points")
-        made_once(file, lambda: write_points(reader.points, file, reader.rules.allows_float64))
-        points = read_npy(file)
-    if wanted is None:
-        return _whole_file("points", points, reader.cache)
-    return Dataset({"points": points[wanted]}), wanted
+        return points
+    file = reader.cached("decoded", ".npy", DECODER_VERSION, "points")
+    made_once(file, lambda: write_points(reader.points, file, reader.rules.allows_float64))
+    return read_npy(file)
 
 
 def _is_packed(array: np.ndarray, reader: Reader, spec: ResizeSpec) -> bool:
