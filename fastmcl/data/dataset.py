@@ -104,18 +104,6 @@ class Dataset:
         place = "held on the device" if resident else "streamed from a memory map"
         return [*self.report.lines, f"data    {count:,} {what}, {place}"]
 
-    # ALIAS: everything from here to the class's end.
-    notes = property(lambda self: self.report.warnings, lambda self, x: setattr(self.report, "warnings", x))
-    account = property(lambda self: self.report.lines, lambda self, x: setattr(self.report, "lines", x))
-    other_domain = property(lambda self: self.unpaired, lambda self, x: setattr(self, "unpaired", x))
-    caption_spans = property(lambda self: self.columns.get("captions"), lambda s, x: s.columns.update(captions=x))
-
-    def read_labels(self) -> np.ndarray | None:
-        return self.labels
-
-    def read_classes(self) -> np.ndarray | None:
-        return None if self.labels is None else self.classes[self.labels]
-
 
 class Mirrored:
     """Row N + i is row i of the NHWC `images`, flipped left to right."""

@@ -86,12 +86,6 @@ class Loader:
     def points(self, labels_for: str = "") -> Dataset:
         return self.load(points=True, labels_for=labels_for)
 
-    def captioned_images(self) -> Dataset:  # ALIAS
-        return self.load(captions=True)
-
-    def target_images(self) -> Dataset:  # ALIAS
-        return self.load(self.config.data.target)
-
 
 def pack_images(settings: DataSettings, path: Path, out: Path, progress: Progress) -> Dataset:
     """Decode the images at `path` into the .npy file `out`, and not into the cache."""
@@ -302,35 +296,3 @@ def check_paths(settings: DataSettings) -> None:
         if path and not _located(path, settings).exists():
             advice = "; it came from Python, so give `data=` again" if _came_from_python(Path(path)) else ""
             raise UserError(f"the data path {path} does not exist{advice}")
-
-
-# ALIAS: everything from here to the end.
-from fastmcl.data.arrays import spread  # noqa: E402, F401
-
-
-class Samples(Dataset):  # ALIAS
-    def __new__(cls, array, read_classes=lambda: None, notes=(), names=(), conditions=None, caption_spans=None):  # type: ignore
-        dataset = Dataset({"points" if array.ndim == 2 else "images": array}, conditions=conditions)
-        dataset.columns |= {"names": np.array(names, object)} if names else {}
-        dataset.columns |= {} if caption_spans is None else {"captions": caption_spans}
-        return dataset if read_classes() is None else dataset.with_classes(read_classes())
-
-
-def load_images(path, size, channels, cache, progress, settings=DataSettings()):  # type: ignore  # noqa: B008
-    changes = {"size": size, "channels": channels, "cache": str(cache)}
-    return load_dataset(settings.model_copy(update=changes), path, progress=progress)
-
-
-def load_like(path, data, progress):  # type: ignore
-    return load_dataset(data.for_other_files(), path, progress=progress)
-
-
-def load_points(path, settings):  # type: ignore
-    return load_dataset(settings, path, points=True)
-
-
-def ImageLoader(size, channels, cache, progress):  # type: ignore
-    from types import SimpleNamespace
-
-    settings = DataSettings(size=size, channels=channels, cache=str(cache))
-    return SimpleNamespace(captioned=lambda reader, encoder: load_dataset(settings, reader.path, encoder=encoder))

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from fastmcl.config.resolve import load_config
-from fastmcl.data import ring
+from fastmcl.data.builtin import RING_CENTRES, RING_SIGMA
 from fastmcl.display.progress import Display
 from fastmcl.engine.engine import Engine
 from fastmcl.inference.generator import TrainedRun
@@ -67,7 +67,7 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(fas
 def test_the_ring_finds_all_its_modes(fastmcl):
     fastmcl("train", "ring", "--out", "run", "--device", "cpu")
     fastmcl("sample", "run", "--count", 4000, "--out", "points.npy")
-    near = np.linalg.norm(np.load("points.npy")[:, None] - ring.CENTRES, axis=2) < 3 * ring.SIGMA
+    near = np.linalg.norm(np.load("points.npy")[:, None] - RING_CENTRES, axis=2) < 3 * RING_SIGMA
     assert (near.mean(axis=0) >= 0.01).all() and near.any(axis=1).mean() >= 0.85
     colours = np.unique(np.asarray(Image.open("run/samples/step-0000004000.png").convert("RGB")).reshape(-1, 3), axis=0)
     assert (np.ptp(colours, axis=1) > 100).sum() > 8
@@ -75,7 +75,7 @@ def test_the_ring_finds_all_its_modes(fastmcl):
     # One head can find every mode too, so the heads must also have taken a mode each.
     points = ring.ring_points(per_mode=100)
     experts = TrainedRun.open("run").real_experts(points, None, np.arange(len(points)))
-    modes = np.linalg.norm(points[:, None] - ring.CENTRES, axis=2).argmin(axis=1)
+    modes = np.linalg.norm(points[:, None] - RING_CENTRES, axis=2).argmin(axis=1)
     shares = np.stack([np.bincount(experts[modes == mode], minlength=8) / 100 for mode in range(8)])
     assert sorted(shares.argmax(axis=1)) == list(range(8)) and shares.max(axis=1).min() >= 0.9
 

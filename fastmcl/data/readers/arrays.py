@@ -21,11 +21,10 @@ from fastmcl.data.cache import file_version
 from fastmcl.data.images.value_range import Extent
 from fastmcl.data.labels import Labels, joined, labels_from_array
 from fastmcl.data.readers.containers import Container, Entry
-from fastmcl.data.readers.detect import PROBED_FILES
+from fastmcl.data.readers.detect import PROBED_FILES, choose_split, note_missing_shards, without_split
 from fastmcl.data.readers.files import ImageFiles
 from fastmcl.data.readers.named_arrays import NAMED_SUFFIXES, NamedArray, NamedArrays
 from fastmcl.data.readers.reader import DataFiles, ImageArray, Item, Reader, register_format
-from fastmcl.data.readers.splits import choose_split, note_missing_shards, without_split
 from fastmcl.data.report import LoadReport, reading, some
 from fastmcl.errors import UserError
 
@@ -125,7 +124,7 @@ class _ArrayFile:
                 digits = loadmat(self.path, variable_names=["y"]).get("y")  # SVHN calls the digit 0 class 10.
                 return None if digits is None else labels_from_array(digits % 10, self.path.name)
         beside = _labels_file(self.path)
-        return beside and labels_from_array(np.array(_ArrayFile(beside).open()), beside.name)
+        return None if beside is None else labels_from_array(np.array(_ArrayFile(beside).open()), beside.name)
 
     def captions(self, key: str) -> None:
         return None

@@ -9,14 +9,12 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 
 from fastmcl.data.cache import made_once
-from fastmcl.data.images.decode import IMAGE_SUFFIXES, looks_like_image
-from fastmcl.data.images.tiff import WHOLE_FILE, TiffPage, page_offsets
+from fastmcl.data.images.decode import IMAGE_SUFFIXES, WHOLE_FILE, TiffPage, looks_like_image, page_offsets
 from fastmcl.data.labels import Labels
 from fastmcl.data.readers.containers import suffix_of
-from fastmcl.data.readers.detect import tally_suffixes
+from fastmcl.data.readers.detect import choose_split, tally_suffixes
 from fastmcl.data.readers.metadata import read_captions, read_labels
 from fastmcl.data.readers.reader import DataFiles, Item, Reader, register_format, stop_at_passing_fault
-from fastmcl.data.readers.splits import choose_split
 from fastmcl.data.report import counted
 
 _NEVER_STACKS = {*IMAGE_SUFFIXES, ".npy"} - {".tif", ".tiff"}

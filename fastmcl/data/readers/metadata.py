@@ -29,7 +29,7 @@ from fastmcl.data.readers.containers import (
     suffix_of,
     webdataset_key,
 )
-from fastmcl.data.readers.splits import find_splits
+from fastmcl.data.readers.detect import find_splits
 from fastmcl.data.readers.tables import as_text, column_name, csv_rows, records
 from fastmcl.data.report import LoadReport, counted, reading, some
 from fastmcl.errors import UserError

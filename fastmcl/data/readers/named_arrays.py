@@ -13,8 +13,8 @@ from fastmcl.config.data import DataSettings
 from fastmcl.data.arrays import Sliceable, npy_shape
 from fastmcl.data.labels import CAPTION_KEYS, LABEL_KEYS, Labels, as_captions, labels_from_array, named_key, with_names
 from fastmcl.data.old_runs import ReadingRules
+from fastmcl.data.readers.detect import choose_split, split_words, without_split
 from fastmcl.data.readers.reader import NoSamples, import_extra
-from fastmcl.data.readers.splits import choose_split, split_words, without_split
 from fastmcl.data.report import LoadReport, reading, some
 from fastmcl.errors import UserError
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from fastmcl.config.data import DataSettings
 from fastmcl.data.load import load_dataset
-from fastmcl.data.readers.splits import are_shards, note_missing_shards
+from fastmcl.data.readers.detect import are_shards, note_missing_shards
 from fastmcl.data.report import LoadReport
 from fastmcl.errors import UserError
 from helpers.data_files import classes_of, png, write_parquet, write_tar

@@ -1,4 +1,0 @@
-# ALIAS
-# ruff: noqa
-# mypy: ignore-errors
-from fastmcl.data.load import decode_in_memory, store_dataset

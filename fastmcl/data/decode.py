@@ -1,5 +1,0 @@
-# ALIAS
-# ruff: noqa
-# mypy: ignore-errors
-from fastmcl.data.arrays import write_npy_header
-from fastmcl.data.report import Progress

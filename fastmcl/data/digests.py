@@ -1,3 +1,0 @@
-# ALIAS
-# ruff: noqa
-from fastmcl.data.cache import array_digest, mapped_digest, remember_digest

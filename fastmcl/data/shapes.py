@@ -1,4 +1,0 @@
-# ALIAS
-# ruff: noqa
-from fastmcl.data.dataset import Shapes
-from fastmcl.data.normalise import point_units
