@@ -44,7 +44,7 @@ def test_images_of_several_sizes_come_with_labels():
 
 
 def test_points_may_be_lists(monkeypatch):
-    monkeypatch.setattr("fastmcl.training.previews.sheet", lambda *_: b"")
+    monkeypatch.setattr("fastmcl.training.previews.sample_grid", lambda *_: b"")
     points = [[float(index), -1.0] for index in range(24)]
     for data in (points, list(zip(points, LABELS, strict=True))):
         samples = load_real_data(train({"model.kind": "points", "train.steps": 1}, data).config)

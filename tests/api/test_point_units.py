@@ -27,7 +27,7 @@ RELEASED_RING = Path(__file__).parents[1] / "runs/released/format-1-ring.safeten
 @pytest.fixture(autouse=True)
 def without_plots(monkeypatch):
     """Drawing them would take most of these tests' time."""
-    monkeypatch.setattr("fastmcl.training.previews.sheet", lambda *_: b"")
+    monkeypatch.setattr("fastmcl.training.previews.sample_grid", lambda *_: b"")
 
 
 @pytest.fixture
