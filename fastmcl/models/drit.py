@@ -84,7 +84,7 @@ class Translator(nn.Module):
     def content(self, domain: int, images: Tensor) -> Tensor:
         content = self.shared_encoder(self._domain(domain).content(images))
         # Noise stops the content from smuggling the attribute in small signals.
-        return content + torch.randn_like(content) if self.training else content
+        return content + torch.randn_like(content, memory_format=torch.channels_last) if self.training else content
 
     def attribute(self, domain: int, images: Tensor) -> tuple[Tensor, Tensor]:
         """Its mean and log variance."""

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from fastmcl.config import Config
 from fastmcl.data.arrays import spread
 from fastmcl.data.dataset import Dataset, Shapes
-from fastmcl.data.normalise import PointUnits
+from fastmcl.data.normalise import PointUnits, to_network
 from fastmcl.errors import UserError
 from fastmcl.tasks.conditions import as_condition
-from fastmcl.tasks.networks import example_inputs, is_spectrally_normalised
+from fastmcl.tasks.networks import is_spectrally_normalised, noise_size
 from fastmcl.tasks.task import task_for
 from fastmcl.training.unused_settings import networks_that_read
 
@@ -56,17 +56,20 @@ def _pushed(generator: nn.Module, inputs: list[Tensor], goal: float, direction: 
 
 
 def _check_range(config: Config, shapes: Shapes, dataset: Dataset, generator: nn.Module) -> None:
-    low, high, what = -1.0, 1.0, "images are in [−1, 1]. End it in nn.Tanh"
+    real = to_network(torch.tensor(spread(dataset.array, 2000 if shapes.are_points else 32)))
+    real = PointUnits(shapes).standardise(real) if shapes.scale else real
+    low, high = np.quantile(real.numpy(), [0.01, 0.99]).tolist()
+    what = "images are in [−1, 1]. End it in nn.Tanh"
     if shapes.are_points:
-        points = torch.tensor(spread(dataset.array, 2000))
-        points = PointUnits(shapes).standardise(points) if shapes.scale else points
-        low, high = np.quantile(points.numpy(), [0.01, 0.99]).tolist()
         what = (
             f"the points, as the networks see them, mostly run from {low:.2f} to {high:.2f}. End it in a linear layer"
         )
-    noise, *conditions = example_inputs(task_for(config), shapes)
-    inputs, margin = [torch.randn(8, noise.shape[1]), *(x[[0] * 8] for x in conditions)], (1 - REACH) * (high - low) / 2
-    for goal, direction in ((low + margin, -1), (high - margin, 1)):
+    task = task_for(config)
+    inputs, margin = [torch.randn(8, noise_size(task, shapes))], (1 - REACH) * (high - low) / 2
+    if condition := as_condition(task.condition):
+        inputs.append(condition.encode(torch.tensor(condition.examples(shapes, 8))))
+    limit = np.inf if shapes.are_points else REACH  # An image of one shade has no margin.
+    for goal, direction in ((max(low + margin, -limit), -1), (min(high - margin, limit), 1)):
         furthest = _pushed(generator, inputs, goal, direction, 1.0)
         # Smaller weights free an output that starts on a clamp, where it has no gradient.
         if furthest != goal and _pushed(generator, inputs, goal, direction, 0.1) != goal:

@@ -13,7 +13,7 @@ from fastmcl.errors import UserError
 from fastmcl.tasks.real_data import shapes_of
 from fastmcl.training.network_checks import check_new_networks
 
-IMAGES = np.zeros((8, 16, 16, 1), np.uint8)
+IMAGES = np.resize(np.arange(256, dtype=np.uint8), (8, 16, 16, 1))
 POINTS = np.random.default_rng(0).normal(5, 3, (200, 2)).astype(np.float32)
 PARTS = {}
 
