@@ -115,7 +115,7 @@ class Evaluation:
         return scores
 
     def _memorising(self, batches: Iterable[np.ndarray], real: Dataset, data: DataSettings) -> Scores:
-        progress = self.feedback.progress("searching the real set")
+        progress = self.feedback.progress("searching the real data")
         scores, self._closest_pairs = memorising(batches, real, cache_folder(data.cache), progress)
         if self.pairs is not None:
             write_atomically(self.pairs, self._closest_pairs)

@@ -17,13 +17,13 @@ NAMES = {
     "diversity": "feature diversity",
     "lpips": "LPIPS diversity",
     "nearest_distance": "distance to the nearest real image",
-    "real_nearest_distance": "that distance within the real set",
+    "real_nearest_distance": "that distance within the real data",
     "near_copies": "share of near copies",
-    "real_near_copies": "that share within the real set",
+    "real_near_copies": "that share within the real data",
     "components": "components for 83% of the energy",
-    "real_components": "components in the real set",
+    "real_components": "components in the real data",
     "modes_covered": "modes covered",
-    "modes": "modes in the real set",
+    "modes": "modes in the real data",
     "on_mode": "share on a mode",
     "mode_kl": "KL of the modes from uniform",
     "classifier_accuracy": "mode classifier's held-out accuracy",
@@ -74,5 +74,5 @@ def class_table(per_class: dict[str, dict[str, float]], method: dict[str, Any]) 
 
 def better_direction(key: str) -> str:
     if key in BEST_AS_THE_REAL_SET:
-        return "as the real set"
+        return "as the real data"
     return "lower" if key in LOWER_IS_BETTER else "higher" if key in HIGHER_IS_BETTER else ""

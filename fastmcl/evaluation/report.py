@@ -190,9 +190,6 @@ def specialisation_grid(trained: TrainedRun) -> bytes:
     )
 
 
-specialisation_sheet = specialisation_grid  # ALIAS
-
-
 def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
     logged = [record for record in run.records if SHARE in record]
     if not logged or run.settings["model.heads"] == 1:

@@ -49,7 +49,7 @@ def shuffled_batches(array: np.ndarray, indices: np.ndarray) -> Iterator[np.ndar
 def choose(array: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Indices in a random order, since a folder is often sorted by class."""
     if len(array) < FEWEST:
-        raise UserError(f"scoring needs at least {FEWEST} samples in each set; got {len(array)}")
+        raise UserError(f"scoring needs at least {FEWEST} samples on each side; got {len(array)}")
     return np.random.default_rng(seed).choice(len(array), min(count, len(array)), replace=False)
 
 

@@ -49,7 +49,7 @@ def test_the_search_agrees_with_brute_force_over_the_whole_set_and_its_mirror_im
     assert found["near_copies"] == found["real_near_copies"] == 0
 
 
-def test_noisy_mirrored_and_repeated_pictures_count_as_copies_and_blurred_ones_do_not():
+def test_noisy_mirrored_and_repeated_images_count_as_copies_and_blurred_ones_do_not():
     real = noise(50, 1)
     real[40:] = real[40]
     samples = np.concatenate([real[:4] ^ noise(4, 2) // 16, real[49:, :, ::-1], 128 + noise(15, 3) // 64])
@@ -58,7 +58,7 @@ def test_noisy_mirrored_and_repeated_pictures_count_as_copies_and_blurred_ones_d
     assert found["nearest_distance"] < found["real_nearest_distance"]
 
 
-def test_a_copy_of_a_picture_that_count_leaves_out_heads_the_sheet(fastmcl):
+def test_a_copy_of_an_image_that_count_leaves_out_heads_the_grid(fastmcl):
     samples, real = noise(20, 0), noise(400, 1)
     samples[7] = real[399, :, ::-1] ^ 1
     np.save("samples.npy", samples), np.save("real.npy", real)
@@ -75,10 +75,10 @@ def test_a_copy_of_a_picture_that_count_leaves_out_heads_the_sheet(fastmcl):
 
 def test_a_feature_network_sees_nothing_of_what_is_under_a_clear_pixel():
     features = Features("own", network=lambda images: (images.flatten(1), None), device=torch.device("cpu"))
-    pictures = noise(2, 0, (4, 6, 4))
-    pictures[0, ..., 3], pictures[1, ..., 3] = 0, 255
-    clear, opaque = features(pictures)[0]
-    assert (clear == 255).all() and (opaque == pictures[1, ..., :3].transpose(2, 0, 1).ravel()).all()
+    images = noise(2, 0, (4, 6, 4))
+    images[0, ..., 3], images[1, ..., 3] = 0, 255
+    clear, opaque = features(images)[0]
+    assert (clear == 255).all() and (opaque == images[1, ..., :3].transpose(2, 0, 1).ravel()).all()
 
 
 def test_a_wide_transparent_run_scores_as_its_samples_do_with_its_own_fit(fastmcl, tiny):
@@ -100,17 +100,17 @@ def test_a_wide_transparent_run_scores_as_its_samples_do_with_its_own_fit(fastmc
 
 
 def test_the_classifier_is_trained_once_from_its_own_seed_and_never_tested_on_what_it_learned(monkeypatch):
-    pictures, labels = blobs(60, 8)
+    images, labels = blobs(60, 8)
     state = torch.get_rng_state()
-    first = train_classifier(pictures, labels, Path("cache"))
+    first = train_classifier(images, labels, Path("cache"))
     assert torch.equal(state, torch.get_rng_state())
     assert first.accuracy == 1 and (first(blobs(8, 8, seed=1)[0]) == labels[:8]).all()
     torch.manual_seed(1)
-    assert (train_classifier(pictures, labels, Path("other")).features(pictures) == first.features(pictures)).all()
+    assert (train_classifier(images, labels, Path("other")).features(images) == first.features(images)).all()
     repeated = np.tile(noise(100, 0, (8, 8, 1)), (10, 1, 1, 1))
     assert train_classifier(repeated, np.arange(1000) % 4, Path("cache")).accuracy < 0.7
     monkeypatch.setattr(classifier_module, "_train", lambda *arguments: pytest.fail("trained again"))
-    assert (train_classifier(pictures, labels, Path("cache")).features(pictures) == first.features(pictures)).all()
+    assert (train_classifier(images, labels, Path("cache")).features(images) == first.features(images)).all()
 
 
 def test_a_stacked_set_has_its_modes_counted_in_training_and_in_eval(fastmcl, tiny):

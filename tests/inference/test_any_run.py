@@ -26,7 +26,7 @@ register_model("noisy")(lambda spec: (Noisy(spec), Body(spec)))
 register_model("no-gradient")(lambda spec: (NoGradient(spec), Body(spec)))
 
 
-def test_a_seed_gives_an_nvidia_file_the_picture_that_their_code_gives(fastmcl):
+def test_a_seed_gives_an_nvidia_file_the_image_that_their_code_gives(fastmcl):
     entries = nvidia.snapshot(classes=3)
     nvidia.write(Path("net.pkl"), entries, 4)
     said = fastmcl("sample", "net.pkl", "--seeds", 85, "--class", 2, "--out", "out").out
@@ -53,12 +53,12 @@ def test_a_users_generator_gets_the_same_random_numbers_each_time():
 
 def test_transparent_rectangles():
     run = open_run(untrained("cifar10", {"data.size": [16, 24], "data.channels": 4}))
-    pictures = run.sample(seeds="1,2")
-    run.save_samples("sheet.png", seeds="1,2")
-    sheet = np.asarray(Image.open("sheet.png"))
-    assert np.array_equal(sheet[:16, 25:], pictures[1]) and (sheet[16:, :, 3] == 255).all()
+    images = run.sample(seeds="1,2")
+    run.save_samples("grid.png", seeds="1,2")
+    grid = np.asarray(Image.open("grid.png"))
+    assert np.array_equal(grid[:16, 25:], images[1]) and (grid[16:, :, 3] == 255).all()
     run.save_samples("one.png", seeds=2)
-    assert np.array_equal(run.project("one.png", steps=1).targets[0], pictures[1])
+    assert np.array_equal(run.project("one.png", steps=1).targets[0], images[1])
     run.save_interpolation("walk.gif", "1,2", frames=2)
     with Image.open("walk.gif") as gif:
         assert gif.size == (24 * 11, 16 * 11)

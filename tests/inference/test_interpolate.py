@@ -26,7 +26,7 @@ def gif_frames(path, mode):
 
 
 @pytest.mark.parametrize("preset", ["mnist", "mnist-conditional", "photos"])
-def test_the_loop_passes_each_seeds_picture_and_never_jumps(preset):
+def test_the_loop_passes_each_seeds_image_and_never_jumps(preset):
     run = open_run(untrained(preset), "cpu")
     options = {"truncation": 0.7} if preset == "photos" else {}
     frames = run.interpolate("1,2,3", frames=36, **options)

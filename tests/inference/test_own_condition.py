@@ -67,12 +67,15 @@ def brightness_of(images):
     return np.sign(squared) * np.sqrt(np.abs(squared))
 
 
-@pytest.mark.filterwarnings("ignore:.*too few")
-def test_a_new_condition_is_sampled_saved_blended_searched_scored_and_exported():
+@pytest.fixture
+def run():
     images = np.random.default_rng(0).integers(0, 256, (24, 16, 16, 1), np.uint8)
     settings = {"train.recipe": "lamp", "data.size": 16, "model.latent": 4, "train.steps": 1, "train.batch": 8}
-    run = fastmcl.train("mnist", data=images, out="run", settings=settings | {"engine.device": "cpu"}, display=False)
+    return fastmcl.train("mnist", data=images, out="run", settings=settings | {"engine.device": "cpu"}, display=False)
 
+
+@pytest.mark.filterwarnings("ignore:.*too few")
+def test_a_new_condition_is_sampled_saved_blended_searched_scored_and_exported(run):
     assert brightness_of(run.sample(2, brightness=[0.3, 0.9])) == pytest.approx([0.3, 0.3, 0.9, 0.9], abs=0.02)
     assert sorted(brightness_of(run.sample(3))) == pytest.approx(LEVELS[:, 0], abs=0.1)
     drawn = run.sample(seeds="2,3", save_latents="z.npz")
@@ -89,3 +92,15 @@ def test_a_new_condition_is_sampled_saved_blended_searched_scored_and_exported()
         run.sample(classes="cats")
     with pytest.raises(fastmcl.UserError, match="no option 'brightnes'"):
         run.sample(brightnes=1)
+
+
+def test_a_condition_that_takes_the_head_steers_by_it_also_with_seeds(run, monkeypatch):
+    class ByHead(Brightness):
+        options = ("head",)
+
+        def parse(self, run, asked):
+            return Given(LEVELS[[asked["head"]]])
+
+    monkeypatch.setattr(LampTask, "condition", ByHead())
+    assert brightness_of(run.sample(2, head=0)) == pytest.approx([-0.5, -0.5], abs=0.02)
+    assert brightness_of(run.sample(seeds="0,1", head=2)) == pytest.approx([0.5, 0.5], abs=0.02)

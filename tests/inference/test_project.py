@@ -9,7 +9,7 @@ from helpers.untrained import untrained
 
 
 @pytest.mark.parametrize("preset", ["mnist-conditional", "photos"])
-def test_a_generated_picture_is_recovered(fastmcl, preset):
+def test_a_generated_image_is_recovered(fastmcl, preset):
     run = open_run(untrained(preset), "cpu")
     run.save_samples("mine.png", seeds=5, save_latents="true.npz")
     said = fastmcl("project", run.path, "--input", "mine.png", "--steps", 120, "--device", "cpu").out
@@ -24,16 +24,16 @@ def test_a_generated_picture_is_recovered(fastmcl, preset):
 
 def test_a_set_is_read_as_the_runs_own_and_shown_over_its_redrawings():
     run = open_run(untrained("mnist-conditional", {"data.fit": "stretch", "data.resample": "nearest"}), "cpu")
-    pictures = np.random.default_rng(0).integers(0, 256, (2, 8, 16, 1), np.uint8)
-    np.save("set.npy", pictures)
+    images = np.random.default_rng(0).integers(0, 256, (2, 8, 16, 1), np.uint8)
+    np.save("set.npy", images)
     found = run.project("set.npy", "out.npz", steps=8, classes="west")
-    assert np.array_equal(found.targets, pictures.repeat(2, 1))
+    assert np.array_equal(found.targets, images.repeat(2, 1))
     assert np.array_equal(
         np.asarray(Image.open("out.png"))[:, 17:], np.vstack([found.targets[1], found.pictures[1]])[..., 0]
     )
     assert found.latents["classes"].tolist() == ["west", "west"]
     assert np.array_equal(run.interpolate(latents=found.latents, frames=2), found.pictures)
-    for in_memory in (pictures[1:], pictures[1], Image.fromarray(pictures[1, ..., 0])):
+    for in_memory in (images[1:], images[1], Image.fromarray(images[1, ..., 0])):
         assert np.array_equal(run.project(in_memory, steps=8, classes="west").pictures, found.pictures[1:])
 
 
@@ -42,7 +42,7 @@ def test_mistakes_are_refused_before_the_work_and_change_nothing(fastmcl):
     points, text = untrained("ring", name="a.safetensors"), untrained("text-to-image", name="b.safetensors")
     for name in ("photo.png", "other.png", "data.png"):
         Image.new("L", (16, 16)).save(name)
-    Path("broken.png").write_text("no picture")
+    Path("broken.png").write_text("no image")
     np.savez("data.npz", images=np.zeros(3))
     before = {path: path.read_bytes() for path in Path().iterdir()}
     for *arguments, cause in [

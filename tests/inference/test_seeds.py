@@ -1,4 +1,4 @@
-"""A seed or a saved latent names one picture."""
+"""A seed or a saved latent names one image."""
 
 from pathlib import Path
 
@@ -17,33 +17,33 @@ from helpers.untrained import CLASSES, untrained
 def test_a_seed_gives_nvidias_latent_whatever_else_is_asked_for(fastmcl, preset):
     run = open_run(untrained(preset), "cpu")
     fastmcl("sample", run.path, "--seeds", "3-5, 9", "--out", "a.npy", "--device", "cpu")
-    pictures = np.load("a.npy")
-    assert len(np.unique(pictures, axis=0)) == 4
-    assert np.array_equal(run.sample(seeds=[9, 70, 4, 4])[[0, 2, 3]], pictures[[3, 1, 1]])
-    assert np.array_equal(run.sample(seeds=np.int64(5))[0], pictures[2])
+    images = np.load("a.npy")
+    assert len(np.unique(images, axis=0)) == 4
+    assert np.array_equal(run.sample(seeds=[9, 70, 4, 4])[[0, 2, 3]], images[[3, 1, 1]])
+    assert np.array_equal(run.sample(seeds=np.int64(5))[0], images[2])
     noise = torch.tensor(np.random.RandomState(5).randn(1, run.generator.latent)).float()
     classes = [torch.tensor([5 % len(CLASSES)])] if run.classes else []
-    assert np.array_equal(to_stored(run.generator(noise, *classes))[0], pictures[2])
+    assert np.array_equal(to_stored(run.generator(noise, *classes))[0], images[2])
 
 
-def test_sheets_and_folders_show_the_seeds():
+def test_grids_and_folders_show_the_seeds():
     run = open_run(untrained("mnist-conditional"), "cpu")
-    pictures = run.sample(seeds="7,12")[..., 0]
+    images = run.sample(seeds="7,12")[..., 0]
     run.save_samples("folder", seeds="7,12")
-    assert np.array_equal(Image.open("folder/seed0012.png"), pictures[1])
+    assert np.array_equal(Image.open("folder/seed0012.png"), images[1])
     run.save_samples("rows", seeds="7", classes=CLASSES[:2])
     assert sorted(path.name for path in Path("rows").iterdir()) == [
         "000000-east-seed0007.png",
         "000001-north_up-seed0007.png",
     ]
-    assert np.array_equal(Image.open("rows/000001-north_up-seed0007.png"), pictures[0])
+    assert np.array_equal(Image.open("rows/000001-north_up-seed0007.png"), images[0])
     run.save_samples("one.png", seeds=7)
-    assert np.array_equal(Image.open("one.png"), pictures[0])
+    assert np.array_equal(Image.open("one.png"), images[0])
 
-    run.save_samples("sheet.png", seeds="7,8", classes=CLASSES[:2])
-    sheet = np.asarray(Image.open("sheet.png"))
-    assert sheet.shape == (2 * 28 + 1, 2 * 16 + 1) and np.array_equal(sheet[29:45, :16], pictures[0])
-    seven, eight, seven_again = sheet[16:28, :16], sheet[16:28, 17:], sheet[45:, :16]
+    run.save_samples("grid.png", seeds="7,8", classes=CLASSES[:2])
+    grid = np.asarray(Image.open("grid.png"))
+    assert grid.shape == (2 * 28 + 1, 2 * 16 + 1) and np.array_equal(grid[29:45, :16], images[0])
+    seven, eight, seven_again = grid[16:28, :16], grid[16:28, 17:], grid[45:, :16]
     assert seven.min() < 128 and np.array_equal(seven, seven_again) and not np.array_equal(seven, eight)
 
 
@@ -55,13 +55,13 @@ def test_sheets_and_folders_show_the_seeds():
         ("photos", {"count": 3}, "a.npy"),
     ],
 )
-def test_saved_latents_draw_the_same_pictures(fastmcl, preset, options, file):
+def test_saved_latents_draw_the_same_images(fastmcl, preset, options, file):
     run = open_run(untrained(preset), "cpu")
-    pictures = run.sample(save_latents=file, **options)
+    images = run.sample(save_latents=file, **options)
     for _ in range(2):
         fastmcl("sample", run.path, "--latents", file, "--save-latents", "b.npz", "--out", "x.npy", "--device", "cpu")
-        assert np.array_equal(np.load("x.npy"), pictures)
-    assert np.array_equal(run.sample(latents=np.load("b.npz")), pictures)
+        assert np.array_equal(np.load("x.npy"), images)
+    assert np.array_equal(run.sample(latents=np.load("b.npz")), images)
 
 
 @pytest.mark.parametrize("head", [None, 1])
@@ -84,10 +84,10 @@ def test_styles_are_drawn_as_they_are():
 def test_a_translation_takes_seeds_with_its_input():
     run = open_run(untrained("translation"), "cpu")
     np.save("inputs.npy", blobs(2, 32, 3)[0])
-    pictures = run.sample(seeds="1,2", inputs="inputs.npy")
+    images = run.sample(seeds="1,2", inputs="inputs.npy")
     run.save_samples("a.png", seeds="2", inputs="inputs.npy", save_latents="a.npz")
-    sheet = np.asarray(Image.open("a.png"))
-    assert np.array_equal(sheet[45:77], np.insert(np.hstack([np.load("inputs.npy")[1], pictures[3]]), 32, 128, 1))
+    grid = np.asarray(Image.open("a.png"))
+    assert np.array_equal(grid[45:77], np.insert(np.hstack([np.load("inputs.npy")[1], images[3]]), 32, 128, 1))
     with pytest.raises(UserError, match="these latents need --input"):
         run.sample(latents="a.npz")
 

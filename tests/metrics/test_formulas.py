@@ -61,7 +61,7 @@ def test_stacked_modes_have_red_as_their_first_digit():
 
 
 def test_transparency_is_laid_on_white_and_pixel_rows_keep_the_proportions():
-    pictures = np.random.default_rng(0).integers(0, 256, (1, 40, 80, 4), np.uint8)
-    expected = Image.alpha_composite(Image.new("RGBA", (80, 40), "white"), Image.fromarray(pictures[0]))
-    assert np.abs(on_background(pictures)[0] - np.asarray(expected, int)[..., :3]).max() <= 1
-    assert pixel_rows(pictures).shape == (1, 16 * 32 * 4) and pixel_rows(pictures[:, :, :20]).shape == (1, 32 * 16 * 4)
+    images = np.random.default_rng(0).integers(0, 256, (1, 40, 80, 4), np.uint8)
+    expected = Image.alpha_composite(Image.new("RGBA", (80, 40), "white"), Image.fromarray(images[0]))
+    assert np.abs(on_background(images)[0] - np.asarray(expected, int)[..., :3]).max() <= 1
+    assert pixel_rows(images).shape == (1, 16 * 32 * 4) and pixel_rows(images[:, :, :20]).shape == (1, 32 * 16 * 4)

@@ -1,1 +1,0 @@
-from fastmcl.data.sentences import embed as embed  # ALIAS: tests/conftest.py patches it.
