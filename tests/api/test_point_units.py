@@ -10,7 +10,7 @@ from api.running import resume, train
 
 import fastmcl
 from fastmcl.data.normalise import point_units
-from fastmcl.inference.trained import TrainedRun
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder
 from fastmcl.tasks.real_data import load_real_data

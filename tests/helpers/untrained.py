@@ -8,6 +8,7 @@ from torch import nn
 from fastmcl.config.resolve import build_config, load_config
 from fastmcl.data.dataset import Shapes
 from fastmcl.runs.checkpoint import Checkpoint
+from fastmcl.tasks.conditions import as_condition
 from fastmcl.tasks.networks import build_networks, example_inputs
 from fastmcl.tasks.task import task_for
 from helpers.commands import small_settings
@@ -20,7 +21,8 @@ def untrained(preset, changes=None, name="run.safetensors"):
     config = build_config(load_config(preset).flat() | small_settings(preset) | unaugmented | (changes or {}))
     task = task_for(config)
     sample = (2,) if task.family.points else config.data.image_shape
-    shapes = Shapes(sample, CLASSES if task.condition == "class" else (), 6 if task.condition == "text" else 0)
+    least = as_condition(task.condition).shapes(Shapes(sample), None)
+    shapes = Shapes(sample, CLASSES if least.classes else (), 6 if least.embedding else 0)
     networks = build_networks(task, shapes)
     generator = networks["generator"]
     for layer in generator.modules():

@@ -1,2 +1,0 @@
-from fastmcl.inference.generator import TrainedRun as TrainedRun  # ALIAS
-from fastmcl.tasks.conditions import picker as picker  # ALIAS
