@@ -29,6 +29,7 @@ from fastmcl.layers.switched import Switched
 Section = Callable[[str], AbstractContextManager[Any]]
 """Wraps each named part of a step, for a profiler."""
 Due = tuple[Phase, ...]
+GRAPH_WARM_UPS = 3
 
 
 class Diverged(FastmclError):
@@ -114,7 +115,7 @@ class Engine:
         kinds_of_step = self.recipe.kinds_of_step()
         # DDP settles its buckets after one step, and times itself with events, which cannot be captured, for ten.
         graphed, reduced = self._capturer is not None, self.group is not None
-        repeats = 11 if graphed and reduced else 3 if graphed or reduced else 1
+        repeats = 11 if graphed and reduced else 3 if reduced else GRAPH_WARM_UPS if graphed else 1
         with self._warm_up_stream(), compiling() if self.config.compile else nullcontext():
             self._stage()
             for due in kinds_of_step * repeats:

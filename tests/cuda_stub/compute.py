@@ -22,6 +22,7 @@ from cuda_stub.count_graphs import captured
 from cuda_stub.planted import FAULTS
 
 from fastmcl.cli.app import main
+from fastmcl.engine import engine
 
 
 def status_of(command):
@@ -41,6 +42,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
 
     computing.install()
+    engine.GRAPH_WARM_UPS = 1  # Interpreted steps are slow. count_graphs.py takes them all.
     torch._inductor.config.fallback_random = options.same_noise
     if options.plant:
         FAULTS[options.plant]()
