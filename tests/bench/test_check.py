@@ -114,7 +114,7 @@ def test_the_filter_kernel_is_checked(monkeypatch, factor):
 def test_gradients_that_are_not_clipped_are_caught(check, monkeypatch):
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: None)
     _, found = check("benchmark", TINY | EVERY_OPTION, status=1)
-    assert failures(found) == {"weight updates": "engine.fused_adam=false"}
+    assert failures(found) == {"weight updates": "engine.sub_pixel=false engine.fused_adam=false"}
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def of_kind(graph, kind):
 def test_photos_with_both_lazy_penalties(data_for):
     (found,) = capture("photos", data_for("photos"))
     both, neither, path_length = launches(found)
-    assert both <= 2440 and path_length <= 2050 and neither <= 1257
+    assert both <= 2440 and path_length <= 2050 and neither <= 934
     filters = [re.search(r"w=\d+,\d+,(\d+),(\d+)", node) for node in of_kind(found["graphs"][0], "cudnn")]
     assert max(int(side) for sides in filters for side in sides.groups()) == 4
     for graph in found["graphs"]:
