@@ -9,7 +9,9 @@ import pytest
 from api.networks import Body, Generator
 
 import fastmcl as package
-from fastmcl.config_files import DEFAULTS, load_config, presets, toml_value
+from fastmcl.config.load import presets, toml_value
+from fastmcl.config.resolve import load_config
+from fastmcl.config.schema import defaults
 from helpers.commands import blobs
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +26,7 @@ def test_the_settings_page_has_every_key_with_its_default():
     rows = re.findall(
         r"^\| `(\S+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(encoding="utf-8"), re.MULTILINE
     )
-    assert dict(rows) == {key: toml_value(value) for key, value in (DEFAULTS | {"model.options": {}}).items()}
+    assert dict(rows) == {key: toml_value(value) for key, value in (defaults() | {"model.options": {}}).items()}
 
 
 def test_the_settings_page_is_current():
@@ -58,7 +60,7 @@ def test_the_api_pages_snippets_run(monkeypatch):
 def test_links_settings_and_presets_exist(page):
     text = page.read_text(encoding="utf-8")
     assert [link for link in re.findall(r"\]\(([^)#:]+)[#)]", text) if not (page.parent / link).exists()] == []
-    assert set(re.findall(r"--set (\w+\.\w+)", text)) <= DEFAULTS.keys()
+    assert set(re.findall(r"--set (\w+\.\w+)", text)) <= defaults().keys()
     assert set(re.findall(r"fastmcl train ([a-z][\w-]+)\s", text)) <= presets().keys()
 
 

@@ -9,9 +9,10 @@ from rich.console import Console
 from typer.main import get_command
 
 from fastmcl import __version__
-from fastmcl.cli import bench_tables, terminal
+from fastmcl.cli import bench_tables
 from fastmcl.cli.app import app
 from fastmcl.config.resolve import load_config
+from fastmcl.display import terminal
 from fastmcl.display.progress import Display
 from helpers.commands import finish, start
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fastmcl.config_files import DEFAULTS
+from fastmcl.config.schema import defaults
 from fastmcl.engine.engine import Engine
 from fastmcl_kernels import adam as kernel
 from helpers.engines import PLAIN, assert_same_tensors, tiny_engine
@@ -165,7 +165,7 @@ def test_gradients_are_orthogonalised_before_they_are_clipped_and_decayed(adam, 
 def test_one_norm_clips_networks_that_r1_gives_different_rates():
     drit = {"model.kind": "drit", "train.batch": 1, "train.latent_batch": 1}
     sides = {"generator": OWN_RATE, "discriminator": CLIPPED}
-    plain = {key: value for key, value in DEFAULTS.items() if key.split(".")[0] in ("translation", *sides)}
+    plain = {key: value for key, value in defaults().items() if key.split(".")[0] in ("translation", *sides)}
     with tiny_engine(plain | settings_of("fused", **sides) | LAZY_R1 | drit, "translation", prepare=False) as engine:
         Follower(engine, **sides).follow(1)
 

@@ -1,6 +1,0 @@
-# ALIAS
-import sys
-
-from fastmcl.display import progress
-
-sys.modules[__name__] = progress

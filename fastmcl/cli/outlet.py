@@ -1,6 +1,0 @@
-# ALIAS
-import sys
-
-from fastmcl.display import outlet
-
-sys.modules[__name__] = outlet

@@ -1,6 +1,0 @@
-# ALIAS
-import sys
-
-from fastmcl.display import tables
-
-sys.modules[__name__] = tables

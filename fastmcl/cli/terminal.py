@@ -1,6 +1,0 @@
-# ALIAS
-import sys
-
-from fastmcl.display import terminal
-
-sys.modules[__name__] = terminal
