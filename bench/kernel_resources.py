@@ -51,6 +51,10 @@ CASES = {
     "logits": Case((64, 10, 900), (64, 10, 900), None, experts=3),
     "largest": Case((2**20, 4096), (2**20, 4096), 256, experts=256),
 }
+MAPS = [
+    Case(shape, shape, heads, "hinge", labels=True)
+    for shape, heads in (((16, 32, 256), 64), ((16, 64, 9), 128), ((16, 256), 10))
+]
 
 
 class AbsentCard:
@@ -108,23 +112,27 @@ def build(launch: Callable[[torch.dtype], None], dtype: torch.dtype) -> list[dic
     return builds
 
 
-def launch_loss(case: Case, dtype: torch.dtype) -> None:
-    samples, width = (case.ranked or case.plain or ())[:2]
+def map_inputs(case: Case, dtype: torch.dtype) -> list[Any]:
+    """Ranked rows, plain rows, weight, bias and target."""
+    width = (case.ranked or case.plain or ())[1]
     per_head = None if case.heads is None else (case.heads,)
-    inputs = (
-        empty(case.ranked, dtype),
-        empty(case.plain, dtype),
-        empty(per_head and (*per_head, width)),
-        empty(per_head),
-    )
-    labels, target = (
-        empty((samples,) if case.labels else None, torch.int64),
-        empty(per_head if case.generator else None),
-    )
-    wanted = [x is not None and not (case.generator and index > 0) for index, x in enumerate(inputs)]
-    settings: Any = case.kind, case.generator, case.experts, True, 1.0, [0.5] * 6
-    outputs = fused.run_forward(*inputs, labels, target, empty(()), None, *settings)
-    fused.run_backward(*inputs, wanted, outputs[0], outputs[2] if case.labels else None, *outputs[4:], 1.0)
+    heads = empty(per_head and (*per_head, width)), empty(per_head)
+    return [empty(case.ranked, dtype), empty(case.plain, dtype), *heads, empty(per_head if case.generator else None)]
+
+
+def launch_loss(cases: list[Case], dtype: torch.dtype) -> None:
+    """A feature map for each case, with the settings of the first."""
+    case, maps = cases[0], [map_inputs(each, dtype) for each in cases]
+    labels = (empty(rows[:1] if rows and case.labels else None, torch.int64) for rows in (case.ranked, case.plain))
+    present = [x is not None for inputs in maps for x in inputs]
+    settings: Any = *labels, empty(()), None, case.kind, case.generator, case.experts, True, 0.8, 1.0, [0.5] * 6
+    outputs = fused.run_forward([x for inputs in maps for x in inputs if x is not None], present, *settings)
+    arguments, wanted = [], []
+    for index, inputs in enumerate(maps):
+        loss, _, log_share, _, *saved = outputs[index * fused.OUTPUTS :][: fused.OUTPUTS]
+        arguments += [*inputs[:4], loss, log_share if case.labels else None, *saved]
+        wanted += [x is not None and not (case.generator and place > 0) for place, x in enumerate(inputs[:4])]
+    fused.run_backward(arguments, wanted, 1.0)
 
 
 def launch_norm(shape: tuple[int, ...], first_samples: int, dtype: torch.dtype) -> None:
@@ -154,7 +162,8 @@ def launch_optimizer(sizes: list[int], dtype: torch.dtype) -> None:
 
 
 LAUNCHES: dict[str, Callable[[torch.dtype], None]] = {
-    **{name: partial(launch_loss, case) for name, case in CASES.items()},
+    **{name: partial(launch_loss, [case]) for name, case in CASES.items()},
+    "maps": partial(launch_loss, MAPS),
     "norm": partial(launch_norm, (192, 128, 16, 16), 64),
     "norm-narrow": partial(launch_norm, (128, 64, 32, 32), 128),
     "norm-smallest": partial(launch_norm, (2, 1, 1, 1), 2),

@@ -1,5 +1,6 @@
 """What the loss accepts. The kernels trust these checks for every address they compute."""
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import get_args
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastmcl.loss.config import MAX_HEADS, Backend, LossConfig
+from fastmcl.loss.maps import FeatureMap, SharedInputs
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -20,7 +22,7 @@ def _check_tensor(name: str, value: object, like: Tensor | None = None) -> None:
         raise ValueError(f"{name} is on {value.device}, but the features are on {like.device}")
 
 
-def check_per_head(name: str, value: Tensor | None, heads: int, like: Tensor) -> None:
+def _check_per_head(name: str, value: Tensor | None, heads: int, like: Tensor) -> None:
     """Raise a ValueError unless `value` is None or a float `[heads]` tensor on the device of `like`."""
     if value is not None:
         _check_tensor(name, value, like)
@@ -60,11 +62,11 @@ def check_inputs(
         raise ValueError(f"{source} gives {heads} heads; the number of heads must be from 1 to {MAX_HEADS}")
     if config.experts > heads:
         raise ValueError(f"experts is {config.experts}, but there are only {heads} heads")
-    check_per_head("bias", bias, heads, first)
+    _check_per_head("bias", bias, heads, first)
     return first, heads
 
 
-def check_labels(name: str, labels: Tensor | None, side: str, features: Tensor | None, config: LossConfig) -> None:
+def _check_labels(name: str, labels: Tensor | None, side: str, features: Tensor | None, config: LossConfig) -> None:
     """Raise a ValueError unless `labels` is None or can name one expert for each sample of `features`."""
     if labels is None:
         return
@@ -76,6 +78,30 @@ def check_labels(name: str, labels: Tensor | None, side: str, features: Tensor |
         raise ValueError(f"{name} must be an int64 tensor with one value per {side} sample, shape [{len(features)}]")
     if labels.device != features.device:
         raise ValueError(f"{name} is on {labels.device}, but {side} is on {features.device}")
+
+
+def _check_map(one: FeatureMap, config: LossConfig, shared: SharedInputs) -> Tensor:
+    inputs = {"fake": one.ranked} if shared.generator else {"real": one.ranked, "fake": one.plain}
+    features, heads = check_inputs(inputs, one.weight, one.bias, config)
+    _check_per_head("log_share", one.target, heads, features)
+    _check_labels("labels", shared.labels, "fake" if shared.generator else "real", one.ranked, config)
+    _check_labels("fake_labels", shared.fake_labels, "fake", one.plain, config)
+    return features
+
+
+def check_maps(maps: Sequence[FeatureMap], config: LossConfig, shared: SharedInputs) -> Tensor:
+    """Raise a ValueError, which names the map if there are several, unless all fit. Return the first one's features."""
+    if len(maps) == 1:
+        return _check_map(maps[0], config, shared)
+    features = []
+    for index, one in enumerate(maps):
+        try:
+            features.append(_check_map(one, config, shared))
+        except ValueError as error:
+            raise ValueError(f"map {index}: {error}") from None
+        if features[index].device != features[0].device:
+            raise ValueError(f"map {index} is on {features[index].device}, but map 0 is on {features[0].device}")
+    return features[0]
 
 
 def checked_scale(name: str, scale: float | Tensor, like: Tensor) -> float | Tensor:

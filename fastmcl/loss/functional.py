@@ -1,6 +1,6 @@
-"""The two public loss functions."""
+"""The two public loss functions, and the loss of several feature maps of which they are the simplest case."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch import Tensor
@@ -8,25 +8,14 @@ from torch import Tensor
 from fastmcl.loss import reference
 from fastmcl.loss.across_ranks import global_log_share, global_log_share_and_counts
 from fastmcl.loss.backend import uses_triton
-from fastmcl.loss.checks import check_inputs, check_labels, check_per_head, checked_scale
+from fastmcl.loss.checks import check_maps, checked_scale
 from fastmcl.loss.config import Backend, LossConfig
 from fastmcl.loss.fused import fused_loss
 from fastmcl.loss.logits import row_logits
+from fastmcl.loss.maps import FeatureMap, SharedInputs, SummedLoss, summed
+from fastmcl.loss.maps import LossOutput as LossOutput
 
 DEFAULT_CONFIG = LossConfig()
-
-
-class LossOutput(NamedTuple):
-    """A loss to backpropagate, and its statistics for a log."""
-
-    loss: Tensor
-    """The weighted sum of the terms, and the only output with a gradient."""
-    terms: dict[str, Tensor]
-    """Each term by name, unweighted."""
-    log_share: Tensor
-    """`[M]`: the log of each head's mean softmax share of the real rows, or for the generator of the fake rows."""
-    counts: Tensor
-    """`[M]`, int64: the rows for which each head was an expert."""
 
 
 def discriminator_loss(
@@ -55,20 +44,8 @@ def discriminator_loss(
         group: take the shares and the load term over the rows of all these ranks, whose gradients the caller averages.
         backend: "auto" is Triton on a card of sm_80 or later, given a C compiler, and PyTorch elsewhere.
     """
-    features, _ = check_inputs({"real": real, "fake": fake}, weight, bias, config)
-    check_labels("labels", labels, "real", real, config)
-    check_labels("fake_labels", fake_labels, "fake", fake, config)
-    return _loss(
-        real, fake, weight, bias, config,
-        generator=False,
-        labels=labels,
-        fake_labels=fake_labels,
-        target=None,
-        balance_scale=checked_scale("balance_scale", balance_scale, features),
-        lcnn_scale=checked_scale("lcnn_scale", lcnn_scale, features),
-        group=group,
-        triton=uses_triton(backend, features.device),
-    )  # fmt: skip
+    shared = SharedInputs(False, labels, fake_labels, balance_scale, lcnn_scale)
+    return summed_loss([FeatureMap(real, fake, weight, bias)], config, shared, group, backend).maps[0]
 
 
 def generator_loss(
@@ -88,88 +65,72 @@ def generator_loss(
     `log_share` is the constant log q that the last discriminator step returned; None means uniform. `labels` gives
     each fake's expert, in place of its highest logit.
     """
-    _, heads = check_inputs({"fake": fake}, weight, bias, config)
-    check_per_head("log_share", log_share, heads, fake)
-    check_labels("labels", labels, "fake", fake, config)
-    return _loss(
-        fake, None, weight, bias, config,
-        generator=True,
-        labels=labels,
-        fake_labels=None,
-        target=None if log_share is None else log_share.detach(),
-        balance_scale=checked_scale("balance_scale", balance_scale, fake),
-        lcnn_scale=1.0,
-        group=group,
-        triton=uses_triton(backend, fake.device),
-    )  # fmt: skip
+    shared = SharedInputs(True, labels, None, balance_scale, 1.0)
+    return summed_loss([FeatureMap(fake, None, weight, bias, log_share)], config, shared, group, backend).maps[0]
 
 
-def _loss(
-    ranked: Tensor | None,
-    plain: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
+def summed_loss(
+    maps: Sequence[FeatureMap],
     config: LossConfig,
-    *,
-    generator: bool,
-    labels: Tensor | None,
-    fake_labels: Tensor | None,
-    target: Tensor | None,
-    balance_scale: float | Tensor,
-    lcnn_scale: float | Tensor,
+    shared: SharedInputs,
     group: dist.ProcessGroup | None,
-    triton: bool,
-) -> LossOutput:
-    """Either side's loss on checked inputs. `ranked` rows have experts; `plain` rows are the discriminator's fakes."""
-    beta = config.beta_g if generator else config.beta_d
+    backend: Backend,
+) -> SummedLoss:
+    """Either side's loss on each feature map, and their sum. The kernels take all the maps at once."""
+    features = check_maps(maps, config, shared)
+    maps = [one if one.target is None else one._replace(target=one.target.detach()) for one in maps]
+    balance_scale = checked_scale("balance_scale", shared.balance_scale, features)
+    lcnn_scale = 1.0 if shared.generator else checked_scale("lcnn_scale", shared.lcnn_scale, features)
+    shared = SharedInputs(shared.generator, shared.labels, shared.fake_labels, balance_scale, lcnn_scale)
+
+    beta = config.beta_g if shared.generator else config.beta_d
     # With a group, the balance and load terms are added after the exchange.
-    local_beta, local_beta_load = (beta, config.beta_load) if group is None else (0.0, 0.0)
-    if triton:
-        loss, terms, log_share, counts = fused_loss(
-            ranked, plain, weight, bias, config,
-            generator=generator, labels=labels, fake_labels=fake_labels, target=target,
-            beta=local_beta, beta_load=local_beta_load, balance_scale=balance_scale, lcnn_scale=lcnn_scale,
-        )  # fmt: skip
+    local_betas = (beta, config.beta_load) if group is None else (0.0, 0.0)
+    if uses_triton(backend, features.device):
+        loss, outputs = fused_loss(maps, config, shared, *local_betas)
     else:
-        terms, log_share, counts = _reference_terms(
-            ranked, plain, weight, bias, config, generator, labels, fake_labels, target
-        )
-        loss = reference.total(terms, config, local_beta * balance_scale, local_beta_load, lcnn_scale).to(
-            log_share.dtype
-        )
-        terms = {name: term.detach() for name, term in terms.items()}
-
+        loss, outputs = summed([_reference_loss(one, config, shared, *local_betas) for one in maps])
     if group is not None:
-        if config.reduction == "sum":
-            loss = loss * dist.get_world_size(group)
-        if ranked is not None:
-            if generator:
-                log_share = global_log_share(log_share, group)
-            else:
-                log_share, all_counts = global_log_share_and_counts(log_share, counts, group)
-                if labels is None:
-                    load = reference.load(all_counts, log_share)
-                    terms["load"] = load.detach()
-                    if config.beta_load:
-                        loss = loss + load * config.beta_load
-            balance = reference.balance(target, log_share)
-            loss = loss + (balance * beta * balance_scale).to(loss.dtype)
-            terms["balance"] = balance.detach()
-    return LossOutput(loss, terms, log_share.detach(), counts)
+        pairs = zip(maps, outputs, strict=True)
+        loss, outputs = summed([_across_ranks(one, output, config, shared, beta, group) for one, output in pairs])
+    return SummedLoss(loss, [LossOutput(x.loss, x.terms, x.log_share.detach(), x.counts) for x in outputs])
 
 
-def _reference_terms(
-    ranked: Tensor | None,
-    plain: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    config: LossConfig,
-    generator: bool,
-    labels: Tensor | None,
-    fake_labels: Tensor | None,
-    target: Tensor | None,
-) -> tuple[reference.Terms, Tensor, Tensor]:
-    ranked_logits, plain_logits = (None if x is None else row_logits(x, weight, bias) for x in (ranked, plain))
-    if ranked_logits is not None and generator:
-        return reference.generator_terms(ranked_logits, config, target, labels)
-    return reference.discriminator_terms(ranked_logits, plain_logits, config, labels, fake_labels)
+def _reference_loss(
+    one: FeatureMap, config: LossConfig, shared: SharedInputs, beta: float, beta_load: float
+) -> LossOutput:
+    """What `fused_loss` gives for one map, in PyTorch."""
+    ranked, plain = (None if x is None else row_logits(x, one.weight, one.bias) for x in (one.ranked, one.plain))
+    if ranked is not None and shared.generator:
+        terms, log_share, counts = reference.generator_terms(ranked, config, one.target, shared.labels)
+    else:
+        terms, log_share, counts = reference.discriminator_terms(
+            ranked, plain, config, shared.labels, shared.fake_labels
+        )
+    loss = reference.total(terms, config, beta * shared.balance_scale, beta_load, shared.lcnn_scale)
+    return LossOutput(
+        loss.to(log_share.dtype), {name: term.detach() for name, term in terms.items()}, log_share, counts
+    )
+
+
+def _across_ranks(
+    one: FeatureMap, local: LossOutput, config: LossConfig, shared: SharedInputs, beta: float, group: dist.ProcessGroup
+) -> LossOutput:
+    """Add the balance and load terms of every rank's rows to a map's `local` loss."""
+    loss, terms, log_share, counts = local
+    if config.reduction == "sum":
+        loss = loss * dist.get_world_size(group)
+    if one.ranked is None:
+        return LossOutput(loss, terms, log_share, counts)
+    if shared.generator:
+        log_share = global_log_share(log_share, group)
+    else:
+        log_share, all_counts = global_log_share_and_counts(log_share, counts, group)
+        if shared.labels is None:
+            load = reference.load(all_counts, log_share)
+            terms["load"] = load.detach()
+            if config.beta_load:
+                loss = loss + load * config.beta_load
+    balance = reference.balance(one.target, log_share)
+    terms["balance"] = balance.detach()
+    return LossOutput(loss + (balance * beta * shared.balance_scale).to(loss.dtype), terms, log_share, counts)

@@ -1,6 +1,9 @@
-"""The Triton kernels as PyTorch custom ops. Triton and Dynamo, both slow to load, are imported at the first call."""
+"""The Triton kernels as PyTorch custom ops. Triton and Dynamo, both slow to load, are imported at the first call.
 
-from collections.abc import Callable
+An op takes and gives flat lists, which hold a fixed number of entries for each feature map in turn.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,129 +11,123 @@ from torch import Tensor
 
 from fastmcl.device import as_current, check_triton
 from fastmcl.loss.config import DISCRIMINATOR_TERMS, GENERATOR_TERMS, LossConfig
-from fastmcl.loss.reference import Terms
+from fastmcl.loss.maps import FeatureMap, LossOutput, SharedInputs, SummedLoss, summed
+
+MOST_MAPS = 8
+"""In one launch. The kernels are unrolled over their maps, and CUDA limits the size of a kernel's arguments."""
+INPUTS = len(FeatureMap._fields)
+DIFFERENTIABLE = 4
+"""The first of a map's inputs: ranked, plain, weight and bias."""
+OUTPUTS = 7
+"""For each map: loss, terms, log share and counts, then three tensors that only the backward op reads."""
+BACKWARD_INPUTS = 9
+"""For each map: its differentiable inputs, the gradients of its loss and log share, and those three tensors."""
 
 
-def _first_present(ranked: Tensor | None, plain: Tensor | None) -> Tensor:
-    features = ranked if ranked is not None else plain
-    assert features is not None
-    return features
+def _by_map(values: Sequence[Any], each: int) -> list[Sequence[Any]]:
+    return [values[start : start + each] for start in range(0, len(values) - each + 1, each)]
+
+
+def _with_gaps(values: Iterable[Any], present: Sequence[bool]) -> list[Any]:
+    """`values` at the places that `present` marks, and None at the rest."""
+    remaining = iter(values)
+    return [next(remaining) if here else None for here in present]
+
+
+def _maps(tensors: list[Tensor], present: list[bool]) -> list[FeatureMap]:
+    return [FeatureMap(*inputs) for inputs in _by_map(_with_gaps(tensors, present), INPUTS)]
 
 
 def run_forward(
-    ranked: Tensor | None,
-    plain: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    tensors: list[Tensor],
+    present: list[bool],
     labels: Tensor | None,
-    target: Tensor | None,
+    plain_labels: Tensor | None,
     balance_scale: Tensor | None,
     lcnn_scale: Tensor | None,
     kind: str,
     generator: bool,
     experts: int,
     mean: bool,
+    own: float,
     tau: float,
     term_weights: list[float],
-    plain_labels: Tensor | None = None,
-    own: float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return loss, terms, log share and counts, then three tensors that only the backward op reads.
+) -> list[Tensor]:
+    """Return each map's `OUTPUTS`, and last, if there are several maps, the sum of their losses.
 
-    `ranked` and `plain` are `[N, F]` or `[N, F, positions]`; `fastmcl_kernels` explains the names. `term_weights` is
-    alpha, beta, gamma, lcnn_real, lcnn_fake and beta_load. The loss and the log share are differentiable.
+    `tensors` holds those fields of each `FeatureMap` that `present` marks, since autograd ignores a list with a None.
+    The rows are `[N, F]` or `[N, F, positions]`. `term_weights` is alpha, beta, gamma, lcnn_real, lcnn_fake and
+    beta_load. The losses and the log shares are differentiable.
     """
-    features = _first_present(ranked, plain)
-    check_triton(features.device)
-    from fastmcl_kernels import Coefficients, Rows, launch_project, launch_terms
+    device = tensors[0].device
+    check_triton(device)
+    from fastmcl_kernels import MapInputs, Weights, launch_project, launch_terms
 
-    ranked_rows, plain_rows = Rows.of(ranked), Rows.of(plain)
-    heads = features.shape[1] if weight is None else weight.shape[0]
-    n_ranked, n_plain = max(ranked_rows.layout.rows, 1), max(plain_rows.layout.rows, 1)
-    divisors = (n_ranked * experts, n_ranked, n_ranked * heads, n_plain * heads) if mean else (1, 1, 1, 1)
-    with as_current(features.device):
-        outputs = launch_terms(
-            ranked_rows,
-            plain_rows,
-            Coefficients._make(
-                [*term_weights, 1 / tau, *(1 / d for d in divisors), own * (heads if mean else 1), 1 - own]
-            ),
-            heads=heads,
-            device=features.device,
+    maps = _maps(tensors, present)
+    inputs = [MapInputs(*one[:DIFFERENTIABLE]) for one in maps]
+    with as_current(device):
+        outputs, total = launch_terms(
+            inputs,
+            launch_project(inputs),
+            [one.target for one in maps],
+            Weights._make(term_weights),
             kind=kind,
             generator=generator,
             experts=experts,
-            projected=None if weight is None else launch_project(ranked_rows, plain_rows, weight, features.dtype),
-            bias=bias,
+            mean=mean,
+            tau=tau,
+            own=own,
             labels=labels,
             plain_labels=plain_labels,
-            target=target,
             balance_scale=balance_scale,
             lcnn_scale=lcnn_scale,
         )
-    return (*outputs,)
+    flat = [tensor for results, saved in outputs for tensor in (*results, *saved)]
+    return flat if total is None else [*flat, total]
 
 
 loss_op = torch.library.custom_op("fastmcl::loss", run_forward, mutates_args=())
 
 
 @loss_op.register_fake
-def _loss_shapes(ranked: Tensor | None, plain: Tensor | None, weight: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
-    features = _first_present(ranked, plain)
-    heads = features.shape[1] if weight is None else weight.shape[0]
-    n_ranked, n_plain = (0 if rows is None else rows.numel() // rows.shape[1] for rows in (ranked, plain))
-
+def _loss_shapes(tensors: list[Tensor], present: list[bool], *_: Any) -> list[Tensor]:
     def empty(*shape: int) -> Tensor:
-        return features.new_empty(shape, dtype=torch.float32)
+        return tensors[0].new_empty(shape, dtype=torch.float32)
 
-    counts = features.new_empty(heads, dtype=torch.int64)
-    saved = empty(n_ranked + n_plain, heads), empty(n_ranked, heads), empty(3, heads)
-    return empty(), empty(len(DISCRIMINATOR_TERMS)), empty(heads), counts, *saved
+    outputs = []
+    for ranked, plain, weight, *_ in (maps := _maps(tensors, present)):
+        heads = next(x.shape[1] for x in (ranked, plain) if x is not None) if weight is None else weight.shape[0]
+        n_ranked, n_plain = (0 if rows is None else rows.numel() // rows.shape[1] for rows in (ranked, plain))
+        counts = tensors[0].new_empty(heads, dtype=torch.int64)
+        saved = empty(n_ranked + n_plain, heads), empty(n_ranked, heads), empty(3, heads)
+        outputs += [empty(), empty(len(DISCRIMINATOR_TERMS)), empty(heads), counts, *saved]
+    return outputs if len(maps) == 1 else [*outputs, empty()]
 
 
-def run_backward(
-    ranked: Tensor | None,
-    plain: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    wanted: list[bool],
-    loss_grad: Tensor,
-    log_share_grad: Tensor | None,
-    logit_grads: Tensor,
-    log_probs: Tensor,
-    share_stats: Tensor,
-    tau: float,
-) -> list[Tensor]:
-    """Return the gradients of those of the first four arguments that `wanted` marks."""
-    from fastmcl_kernels import Rows, launch_gradients
+def run_backward(tensors: list[Tensor | None], wanted: list[bool], tau: float) -> list[Tensor]:
+    """From each map's `BACKWARD_INPUTS`, return the gradients of the differentiable inputs that `wanted` marks."""
+    from fastmcl_kernels import MapBackward, MapInputs, Saved, launch_gradients
 
-    with as_current(logit_grads.device):
-        gradients = launch_gradients(
-            Rows.of(ranked),
-            Rows.of(plain),
-            weight,
-            bias,
-            wanted,
-            dtype=_first_present(ranked, plain).dtype,
-            loss_grad=loss_grad,
-            log_share_grad=log_share_grad,
-            logit_grads=logit_grads,
-            log_probs=log_probs,
-            share_stats=share_stats,
-            inverse_tau=1 / tau,
+    maps = [
+        MapBackward(MapInputs(*inputs), wants, loss_grad, log_share_grad, Saved(logit_grads, log_probs, share_stats))
+        for (*inputs, loss_grad, log_share_grad, logit_grads, log_probs, share_stats), wants in zip(
+            _by_map(tensors, BACKWARD_INPUTS), _by_map(wanted, DIFFERENTIABLE), strict=True
         )
-    return [gradient for gradient in gradients if gradient is not None]
+    ]
+    with as_current(maps[0].loss_grad.device):
+        return launch_gradients(maps, tau)
 
 
 loss_backward_op = torch.library.custom_op("fastmcl::loss_backward", run_backward, mutates_args=())
 
 
 @loss_backward_op.register_fake
-def _gradient_shapes(
-    ranked: Tensor, plain: Tensor, weight: Tensor, bias: Tensor, wanted: list[bool], *_: Any
-) -> list[Tensor]:
-    features = [torch.empty_like(x) for x, want in zip((ranked, plain), wanted[:2], strict=True) if want]
-    return features + [x.new_empty(x.shape) for x, want in zip((weight, bias), wanted[2:], strict=True) if want]
+def _gradient_shapes(tensors: list[Tensor | None], wanted: list[bool], tau: float) -> list[Tensor]:
+    gradients = []
+    for inputs, wants in zip(_by_map(tensors, BACKWARD_INPUTS), _by_map(wanted, DIFFERENTIABLE), strict=True):
+        gradients += [torch.empty_like(x) for x, want in zip(inputs[:2], wants[:2], strict=True) if want]
+        gradients += [x.new_empty(x.shape) for x, want in zip(inputs[2:4], wants[2:], strict=True) if want]
+    return gradients
 
 
 _UNTRACED: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -150,30 +147,50 @@ def _is_plain_eager(tensor: Tensor) -> bool:
     return not torch.utils._python_dispatch.is_in_torch_dispatch_mode()  # torch has no public way to ask.
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, terms, _, counts, *saved = output
-    # The scales and the target are already folded into `saved`, so the caller may overwrite them before backward.
-    ctx.save_for_backward(*inputs[:4], *saved)
-    ctx.tau, ctx.arguments = inputs[12], len(inputs)
-    ctx.mark_non_differentiable(terms, counts, *saved)
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, ctx.present, *_, ctx.tau, _ = inputs
+    ctx.arguments = len(inputs)
+    kept, constant = [], []
+    for one, (_, terms, _, counts, *saved) in zip(_maps(tensors, ctx.present), _by_map(output, OUTPUTS), strict=True):
+        # The scales and the target are already folded into `saved`, so the caller may overwrite them before backward.
+        kept += [*one[:DIFFERENTIABLE], *saved]
+        constant += [terms, counts, *saved]
+    ctx.save_for_backward(*kept)
+    ctx.mark_non_differentiable(*constant)
     ctx.set_materialize_grads(False)  # Each zero gradient would cost a launch.
 
 
-def _backward(
-    ctx: Any, loss_grad: Tensor | None, _terms: None, log_share_grad: Tensor | None, *_: None
-) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, needed: Sequence[bool], upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The gradient of each of the op's `tensors` that is `needed`, from those of its outputs."""
     if torch.is_grad_enabled():
         raise RuntimeError(
             "backend 'triton' has no second derivative: use backend 'torch' with create_graph=True, "
             "or MCLHead.score for a gradient penalty"
         )
-    *inputs, logit_grads, log_probs, share_stats = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[:4])
-    if loss_grad is None:
-        loss_grad = logit_grads.new_zeros(())
-    backward = _untraced(run_backward) if _is_plain_eager(loss_grad) else loss_backward_op
-    gradients = iter(backward(*inputs, wanted, loss_grad, log_share_grad, logit_grads, log_probs, share_stats, ctx.tau))
-    return *(next(gradients) if want else None for want in wanted), *[None] * (ctx.arguments - 4)
+    needs, outputs = _by_map(_with_gaps(needed, ctx.present), INPUTS), _by_map(upstream, OUTPUTS)
+    total_grad, kept = upstream[-1] if len(outputs) > 1 else None, ctx.saved_tensors
+    arguments, wanted, computed = [], [], []
+    for (*inputs, logit_grads, log_probs, share_stats), need, (loss_grad, _, log_share_grad, *_) in zip(
+        _by_map(kept, len(kept) // len(outputs)), needs, outputs, strict=True
+    ):
+        if total_grad is not None:
+            loss_grad = total_grad if loss_grad is None else loss_grad + total_grad
+        is_used = loss_grad is not None or log_share_grad is not None
+        wants = [is_used and bool(flag) for flag in need[:DIFFERENTIABLE]]
+        computed += [*wants, False]
+        if any(wants):
+            loss_grad = logit_grads.new_zeros(()) if loss_grad is None else loss_grad
+            arguments += [*inputs, loss_grad, log_share_grad, logit_grads, log_probs, share_stats]
+            wanted += wants
+    if not wanted:
+        return [None] * len(needed)
+    backward = _untraced(run_backward) if _is_plain_eager(arguments[DIFFERENTIABLE]) else loss_backward_op
+    gradients = _with_gaps(backward(arguments, wanted, ctx.tau), computed)
+    return [gradient for gradient, here in zip(gradients, ctx.present, strict=True) if here]
+
+
+def _backward(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
+    return _gradients(ctx, ctx.needs_input_grad[0], upstream), *[None] * (ctx.arguments - 1)
 
 
 loss_op.register_autograd(_backward, setup_context=_save_for_backward)
@@ -183,44 +200,50 @@ class _EagerLoss(torch.autograd.Function):
     """`loss_op` without the dispatcher, whose Python costs about as much as all the rest of a small call."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        output = _untraced(run_forward)(*inputs)
-        _save_for_backward(ctx, inputs, output)
-        return output
+    def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        output = _untraced(run_forward)(tensors, *settings)
+        _save_for_backward(ctx, (tensors, *settings), output)
+        return tuple(output)
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, ctx.needs_input_grad[1:], upstream)
+
+
+def _kernel_inputs(one: FeatureMap, generator: bool) -> list[Tensor | None]:
+    for name, tensor in (("fake" if generator else "real", one.ranked), ("fake", one.plain), ("weight", one.weight)):
+        if tensor is not None and tensor.dtype == torch.float64:
+            raise ValueError(f"{name} is float64, which only backend 'torch' takes")
+    rows = [x if x is None or x.ndim <= 3 else x.flatten(2) for x in (one.ranked, one.plain)]
+    return [*rows, one.weight, one.bias, one.target]
 
 
 def fused_loss(
-    ranked: Tensor | None,
-    plain: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    config: LossConfig,
-    *,
-    generator: bool,
-    labels: Tensor | None,
-    fake_labels: Tensor | None,
-    target: Tensor | None,
-    beta: float,
-    beta_load: float,
-    balance_scale: float | Tensor,
-    lcnn_scale: float | Tensor,
-) -> tuple[Tensor, Terms, Tensor, Tensor]:
-    """Return the loss, the terms, the log share and the counts of this process's rows."""
-    for name, tensor in (("fake" if generator else "real", ranked), ("fake", plain), ("weight", weight)):
-        if tensor is not None and tensor.dtype == torch.float64:
-            raise ValueError(f"{name} is float64, which only backend 'torch' takes")
-    ranked, plain = (x if x is None or x.ndim <= 3 else x.flatten(2) for x in (ranked, plain))
+    maps: Sequence[FeatureMap], config: LossConfig, shared: SharedInputs, beta: float, beta_load: float
+) -> SummedLoss:
+    """Each map's loss on this process's rows, with a log share that is differentiable, and their sum."""
+    if len(maps) > MOST_MAPS:
+        first, rest = (
+            fused_loss(part, config, shared, beta, beta_load) for part in (maps[:MOST_MAPS], maps[MOST_MAPS:])
+        )
+        return SummedLoss(first.loss + rest.loss, first.maps + rest.maps)
+    generator, labels, fake_labels, balance_scale, lcnn_scale = shared
     # A tensor scale is read by the kernel, and a float is folded into the weights, so neither costs a launch.
     balance_tensor, balance_float = (balance_scale, 1.0) if isinstance(balance_scale, Tensor) else (None, balance_scale)
     lcnn_tensor, lcnn_float = (lcnn_scale, 1.0) if isinstance(lcnn_scale, Tensor) else (None, lcnn_scale)
     lcnn = [config.lcnn_real * lcnn_float, config.lcnn_fake * lcnn_float]
-    forward = _EagerLoss.apply if _is_plain_eager(_first_present(ranked, plain)) else loss_op
-    loss, values, log_share, counts, *_ = forward(
-        ranked, plain, weight, bias, labels, target, balance_tensor, lcnn_tensor,
-        config.kind, generator, config.experts, config.reduction == "mean", config.tau,
-        [config.alpha, beta * balance_float, config.gamma, *lcnn, beta_load], fake_labels, config.own,
+    inputs = [x for one in maps for x in _kernel_inputs(one, generator)]
+    tensors = [x for x in inputs if x is not None]
+    settings = (
+        [x is not None for x in inputs], labels, fake_labels, balance_tensor, lcnn_tensor,
+        config.kind, generator, config.experts, config.reduction == "mean", config.own, config.tau,
+        [config.alpha, beta * balance_float, config.gamma, *lcnn, beta_load],
     )  # fmt: skip
-    terms = dict(zip(DISCRIMINATOR_TERMS, values.unbind(), strict=True))
-    return loss, {name: terms[name] for name in GENERATOR_TERMS} if generator else terms, log_share, counts
+    flat = _EagerLoss.apply(settings, *tensors) if _is_plain_eager(tensors[0]) else loss_op(tensors, *settings)
+
+    outputs = []
+    for loss, values, log_share, counts, *_ in _by_map(flat, OUTPUTS):
+        terms = dict(zip(DISCRIMINATOR_TERMS, values.unbind(), strict=True))
+        terms = {name: terms[name] for name in GENERATOR_TERMS} if generator else terms
+        outputs.append(LossOutput(loss, terms, log_share, counts))
+    return summed(outputs) if len(maps) == 1 else SummedLoss(flat[-1], outputs)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Literal
 
@@ -12,13 +13,15 @@ from torch import Tensor, nn
 from fastmcl.loss.across_ranks import Replica
 from fastmcl.loss.checks import check_backend, check_inputs
 from fastmcl.loss.config import MAX_HEADS, Backend, LossConfig, check_count
-from fastmcl.loss.functional import DEFAULT_CONFIG, LossOutput, discriminator_loss, generator_loss
+from fastmcl.loss.functional import DEFAULT_CONFIG, summed_loss
 from fastmcl.loss.logits import shaped_logits
+from fastmcl.loss.maps import FeatureMap, LossOutput, SharedInputs, SummedLoss
 from fastmcl.loss.pretrained import ConvInput, LinearInput, perturbed_copies, read_layer
 from fastmcl.loss.reference import top_heads
-from fastmcl.loss.share_keeper import ShareKeeper
+from fastmcl.loss.share_keeper import ShareKeeper, read_shares, write_shares
 
 Group = dist.ProcessGroup | Literal["default"] | None
+Side = Literal["discriminator", "generator"]
 
 ONE_SCORE_ADVICE = (
     "For one score a sample, as from Conv2d(C, 1, 4) on a 4×4 map, flatten the features and set in_features to "
@@ -104,13 +107,18 @@ class MCLLoss(nn.Module):
             real_scores, fake_scores = self.score(real), self.score(fake)
             return (real_scores - (real_scores.mean() + fake_scores.mean()) / 2).sign().mean()
 
-    def forward(self, *inputs: Any, loss: Literal["discriminator", "generator"] | None = None, **options: Any) -> Any:
-        """The loss methods come through here, so that hooks and parametrisations apply to them."""
+    def forward(self, *inputs: Any, loss: Side | Literal["deferred"] | None = None, **options: Any) -> Any:
+        """The loss methods come through here, so that hooks and parametrisations apply to them.
+
+        "deferred" gives the `FeatureMap` that the loss would take, for one call that serves several modules.
+        """
         if loss is None:
             raise TypeError("call MCLLoss's discriminator_loss(real, fake) or generator_loss(fake)")
         for logits in inputs:
             self._check_heads(logits)
-        return self._loss(loss, inputs, None, None, options)
+        return (
+            FeatureMap.of(inputs, None, None) if loss == "deferred" else self._loss(loss, inputs, None, None, options)
+        )
 
     def _check_heads(self, logits: object) -> None:
         if isinstance(logits, Tensor) and logits.ndim >= 2 and logits.shape[1] != self.heads:
@@ -135,18 +143,32 @@ class MCLLoss(nn.Module):
     def _loss(
         self, loss: str, inputs: tuple[Any, ...], weight: Tensor | None, bias: Tensor | None, options: dict[str, Any]
     ) -> LossOutput:
-        options = {**options, "group": self._active_group(), "backend": self.backend}
-        if loss == "generator":
-            log_share = self._share_keeper.read(self.log_share)
-            return generator_loss(inputs[0], weight, bias, self.config, log_share=log_share, **options)
-        real, fake = inputs
-        output = discriminator_loss(real, fake, weight, bias, self.config, **options)
-        if self.training and real is not None:
-            self._share_keeper.write(self.log_share, output.log_share)
-        return output
+        return remembered_loss([self], [FeatureMap.of(inputs, weight, bias)], loss, **options).maps[0]
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, kind={self.config.kind}, experts={self.config.experts}"
+
+
+def remembered_loss(
+    modules: Sequence[MCLLoss],
+    maps: Sequence[FeatureMap],
+    loss: str,
+    *,
+    balance_scale: float | Tensor = 1.0,
+    lcnn_scale: float | Tensor = 1.0,
+    labels: Tensor | None = None,
+    fake_labels: Tensor | None = None,
+) -> SummedLoss:
+    """The loss of each module's map, with its q read or remembered. All must have the first one's settings."""
+    first, generator = modules[0], loss == "generator"
+    keepers, buffers = [module._share_keeper for module in modules], [module.log_share for module in modules]
+    if generator:
+        maps = [one._replace(target=q) for one, q in zip(maps, read_shares(keepers, buffers), strict=True)]
+    shared = SharedInputs(generator, labels, fake_labels, balance_scale, lcnn_scale)
+    output = summed_loss(maps, first.config, shared, first._active_group(), first.backend)
+    if not generator and first.training and maps[0].ranked is not None:
+        write_shares(keepers, buffers, [one.log_share for one in output.maps])
+    return output
 
 
 class MCLHead(MCLLoss):
@@ -165,6 +187,7 @@ class MCLHead(MCLLoss):
     patches: bool | None = None
     equalized_lr = False
     _unit_norm = False
+    _has_gain = False
     _to_features: LinearInput | ConvInput | None = None
     _warned_of_patches = False
 
@@ -209,14 +232,15 @@ class MCLHead(MCLLoss):
         group: Group = "default",
         sync_parameters: bool = True,
     ) -> "MCLHead":
-        """M heads that start at the function of a one-output `nn.Linear` or `nn.Conv2d`, and take its input.
+        """M heads that start at the function of a one-output linear layer or 1-D or 2-D convolution, on its input.
 
         Each head's weight is the layer's plus random noise, `noise` times its size, so that the heads choose different
-        samples and diverge. Under spectral norm each head is kept at norm 1, as the layer was. The layer is unchanged.
+        samples and diverge. Under spectral norm each head is kept at norm 1, as the layer was, and under weight norm
+        each learns its own `gain`. The layer is unchanged.
         """
         if not isinstance(noise, Real) or not 0 < noise < math.inf:
             raise ValueError(f"noise must be a finite number above 0, or the heads would tie; got {noise!r}")
-        weight, bias, spectral_norm, to_features = read_layer(layer)
+        weight, bias, spectral_norm, gain, to_features = read_layer(layer)
         head = cls(
             weight.shape[1], heads, config,
             bias=bias is not None, backend=backend, group=group, sync_parameters=sync_parameters,
@@ -227,9 +251,13 @@ class MCLHead(MCLLoss):
             head.weight.copy_(perturbed_copies(weight, heads, noise))
             if head.bias is not None and bias is not None:
                 head.bias.copy_(bias)
+            if gain is not None:
+                head._unit_norm = head._has_gain = True
+                # Each in proportion to its row's length, so that the heads' mean is still the layer.
+                head.gain = nn.Parameter(gain * (head.weight.norm(dim=1, keepdim=True) / weight.norm()))
         return head
 
-    def forward(self, *inputs: Any, loss: Literal["discriminator", "generator"] | None = None, **options: Any) -> Any:
+    def forward(self, *inputs: Any, loss: Side | Literal["deferred"] | None = None, **options: Any) -> Any:
         """`head(features)` gives all M logits, as `[N, M, *spatial]`."""
         group = self._active_group()
         if group is not None and self._replica is not None and (loss is not None or torch.is_grad_enabled()):
@@ -241,6 +269,8 @@ class MCLHead(MCLLoss):
             for x in inputs:
                 if isinstance(x, Tensor) and x.ndim > 2 and math.prod(x.shape[2:]) > 1:
                     self._report_patches()
+        if loss == "deferred":
+            return FeatureMap.of(inputs, weight, bias)
         if loss is not None:
             return self._loss(loss, inputs, weight, bias, options)
         (features,) = inputs
@@ -255,8 +285,8 @@ class MCLHead(MCLLoss):
         if self.equalized_lr:
             return weight * self.in_features**-0.5
         if self._unit_norm:  # The spectral norm of one row is its length, so no power iteration is needed.
-            return nn.functional.normalize(weight, dim=1)
-        return weight
+            weight = nn.functional.normalize(weight, dim=1)
+        return weight * self.gain if self._has_gain else weight
 
     def _report_patches(self) -> None:
         """Refuse, or warn of, spatial features that the caller has not said are patches."""

@@ -95,6 +95,11 @@ def _reduce(values: Tensor, divisor: int, config: LossConfig) -> Tensor:
     return values.sum() / divisor if config.reduction == "mean" else values.sum()
 
 
+def _weighted_by(weight: float, s: Tensor) -> Tensor:
+    """The logits for a term with this weight. With none it is only reported, so autograd need keep nothing for it."""
+    return s if weight else s.detach()
+
+
 def discriminator_terms(
     real: Tensor | None, fake: Tensor | None, config: LossConfig, labels: Tensor | None, fake_labels: Tensor | None
 ) -> tuple[Terms, Tensor, Tensor]:
@@ -109,18 +114,19 @@ def discriminator_terms(
         if fake_labels is not None:
             own = _reduce(label_mask(fake, fake_labels) * rejections, fake.shape[0], config)
             terms["fake"] = torch.lerp(terms["fake"], own, config.own) + _nan_if_out_of_range(fake_labels, heads)
-        terms["lcnn_fake"] = _reduce(fake.square(), fake.numel(), config)
+        terms["lcnn_fake"] = _reduce(_weighted_by(config.lcnn_fake, fake).square(), fake.numel(), config)
     if real is None:
         return terms, present.new_full((heads,), -math.log(heads)), present.new_zeros(heads, dtype=torch.int64)
 
     rows = real.shape[0]
     v = expert_mask(real, config.experts) if labels is None else label_mask(real, labels)
-    log_q = log_mean_softmax(real, config.tau)
+    log_q = log_mean_softmax(_weighted_by(config.beta_d or (labels is None and config.beta_load), real), config.tau)
     terms["expert"] = _reduce(v * real_loss(real, config.kind), rows * config.experts, config)  # equation 3
-    terms["non_expert"] = _reduce((1 - v) * soft_loss(real, config.kind), rows, config)  # equation 6
+    # Equation 6.
+    terms["non_expert"] = _reduce((1 - v) * soft_loss(_weighted_by(config.alpha, real), config.kind), rows, config)
     terms["balance"] = balance(None, log_q)
-    terms["sparsity"] = _reduce(real.sigmoid(), rows, config)
-    terms["lcnn_real"] = _reduce(real.square(), real.numel(), config)
+    terms["sparsity"] = _reduce(_weighted_by(config.gamma, real).sigmoid(), rows, config)
+    terms["lcnn_real"] = _reduce(_weighted_by(config.lcnn_real, real).square(), real.numel(), config)
     counts = v.sum(dim=0, dtype=torch.int64)
     if labels is None:
         terms["load"] = load(counts, log_q)
@@ -135,10 +141,11 @@ def generator_terms(
     """The unweighted terms, log o and the counts."""
     rows = fake.shape[0]
     v = expert_mask(fake, config.experts) if labels is None else label_mask(fake, labels)
-    log_o = log_mean_softmax(fake, config.tau)
+    log_o = log_mean_softmax(_weighted_by(config.beta_g, fake), config.tau)
+    soft = soft_loss(_weighted_by(config.alpha, fake), config.kind)
     terms = {
         "expert": _reduce(v * fooling_loss(fake, config.kind), rows * config.experts, config),  # equation 5
-        "non_expert": _reduce((1 - v) * soft_loss(fake, config.kind), rows, config),  # equation 7
+        "non_expert": _reduce((1 - v) * soft, rows, config),  # equation 7
         "balance": balance(log_q, log_o),
     }
     if labels is not None:

@@ -1,6 +1,7 @@
-"""How the kernels address, round and multiply tiles of rows."""
+"""How the kernels share out their programs, and address, round and multiply tiles of rows."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,6 +9,8 @@ from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _EMULATE_BF16 = tl.constexpr(INTERPRETED)
+ABSENT = tl.constexpr(False)
+"""In place of a tensor inside a tuple, where Triton 3.6 cannot compile None."""
 
 
 class Layout(NamedTuple):
@@ -21,20 +24,44 @@ class Layout(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A set of rows as a kernel sees it. An absent set has no data."""
+    """A set of rows as a kernel sees it. An absent set has no rows, and its data is `ABSENT`."""
 
-    data: Tensor | None
+    data: Tensor | tl.constexpr
     layout: Layout
 
     @staticmethod
     def of(tensor: Tensor | None) -> "Rows":
         """Describe `[N, C]` or `[N, C, positions]`, with any strides."""
         if tensor is None:
-            return Rows(None, Layout(0, 1, 0, 0, 0))
+            return Rows(ABSENT, Layout(0, 1, 0, 0, 0))
         if tensor.ndim == 2:
             return Rows(tensor, Layout(tensor.shape[0], 1, tensor.stride(0), tensor.stride(1), 0))
         samples, _, positions = tensor.shape
         return Rows(tensor, Layout(samples * positions, positions, *tensor.stride()))
+
+
+class Grid(NamedTuple):
+    """The programs of a launch that work on one feature map: `first` to `end - 1`, in rows of `across`."""
+
+    first: int
+    end: int
+    across: int
+
+    @staticmethod
+    def after(earlier: Sequence[Any], across: int, down: int = 1) -> "Grid":
+        """The `across × down` programs that follow those of the `earlier` jobs, each of which has a `grid`."""
+        first = earlier[-1].grid.end if earlier else 0
+        return Grid(first, first + across * down, across)
+
+
+def launch_grid(jobs: Sequence[Any]) -> tuple[int, ...]:
+    """Several jobs' programs lie end to end. A single job keeps its two axes, which spares it `locate`'s division."""
+    grid = jobs[-1].grid
+    return (grid.across, grid.end // grid.across) if len(jobs) == 1 else (grid.end,)
+
+
+def or_absent(tensor: Tensor | None) -> Tensor | tl.constexpr:
+    return ABSENT if tensor is None else tensor
 
 
 # Triton's own versions of these two cost microseconds a call on the host.
@@ -59,16 +86,32 @@ def partition_tiles(ranked: Rows, plain: Rows, block_rows: int, programs: int) -
 
 
 @triton.jit
+def locate(grid: Grid, JOBS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Whether this program, of a launch for `JOBS` jobs, is one of `grid`'s, and then its place across and down."""
+    if JOBS == 1:
+        inside, across, down = True, tl.program_id(0), tl.program_id(1)
+    else:
+        program = tl.program_id(0) - grid.first
+        inside, across, down = (
+            (program >= 0) & (tl.program_id(0) < grid.end),
+            program % grid.across,
+            program // grid.across,
+        )
+    return inside, across, down
+
+
+@triton.jit
 def tile_indices(tile: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """The `BLOCK` indices that tile number `tile` covers, as int64 for offsets past 2**31."""
     return tl.cast(tile, tl.int64) * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
-def addresses(data: tl.tensor, layout: Layout, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Pointers to the `[rows, columns]` tile of `data`, whose strides `layout` gives."""
-    starts = (rows // layout.positions) * layout.sample_stride + (rows % layout.positions) * layout.position_stride
-    return data + starts[:, None] + columns.to(tl.int64)[None, :] * layout.column_stride
+def addresses(source: Rows, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Pointers to the `[rows, columns]` tile of `source`."""
+    samples, positions = rows // source.layout.positions, rows % source.layout.positions
+    starts = samples * source.layout.sample_stride + positions * source.layout.position_stride
+    return source.data + starts[:, None] + columns.to(tl.int64)[None, :] * source.layout.column_stride
 
 
 @triton.jit
@@ -96,15 +139,8 @@ def dot_fp32(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_weight(
-    weight: tl.tensor,
-    layout: Layout,
-    heads: tl.tensor,
-    columns: tl.tensor,
-    width: tl.tensor,
-    dtype: tl.constexpr,
-) -> tl.tensor:
+def load_weight(weight: Rows, heads: tl.tensor, columns: tl.tensor, width: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Load the `[heads, columns]` tile of the `[M, width]` weight, rounded to `dtype` and zero past its edges."""
-    inside = (heads < layout.rows)[:, None] & (columns < width)[None, :]
-    tile = tl.load(addresses(weight, layout, heads.to(tl.int64), columns), mask=inside, other=0.0)
+    inside = (heads < weight.layout.rows)[:, None] & (columns < width)[None, :]
+    tile = tl.load(addresses(weight, heads.to(tl.int64), columns), mask=inside, other=0.0)
     return narrow(tile.to(tl.float32), dtype)

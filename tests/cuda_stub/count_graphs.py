@@ -21,6 +21,7 @@ from pathlib import Path
 
 import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 FLAGS = ("--list", "--no-cubins")
@@ -57,8 +58,8 @@ def counting_bytes(run):
                 triton_bytes["adam"] += adam_bytes(arguments)
             else:
                 for name, value in arguments.items():
-                    if torch.is_tensor(value):
-                        triton_bytes["others"] += value.nbytes * (2 if name.startswith("in_out") else 1)
+                    size = sum(leaf.nbytes for leaf in tree_leaves(value) if torch.is_tensor(leaf))
+                    triton_bytes["others"] += size * (2 if name.startswith("in_out") else 1)
         return run(self, *positional, **named)
 
     return counted

@@ -10,12 +10,14 @@ import torch
 import torch.distributed as dist
 
 from fastmcl import LossConfig, MCLHead, discriminator_loss
+from fastmcl.loss.head_list import MCLHeadList
 
 CASES = {
     "two experts": {"experts": 2},
     "summed": {"reduction": "sum"},
     "no load": {"beta_load": 0.0},
     "labels": {},
+    "fake labels": {},
 }
 BACKENDS = ("torch",) if torch.cuda.is_available() else ("torch", "triton")  # The ranks run on the CPU.
 
@@ -28,11 +30,25 @@ def results(case, backend, dtype, rank=0, ranks=1):
     real, fake = (x.to(dtype).chunk(ranks)[rank].requires_grad_() for x in (real, fake))
     output = discriminator_loss(
         real, fake, weight, None, LossConfig(**{"tau": 0.5, "beta_load": 3.0, **CASES[case]}),
-        balance_scale=0.25, labels=labels.chunk(ranks)[rank] if case == "labels" else None,
+        balance_scale=0.25, labels=labels.chunk(ranks)[rank] if "labels" in case else None,
+        fake_labels=labels.flip(0).chunk(ranks)[rank] if case == "fake labels" else None,
         group=dist.group.WORLD if ranks > 1 else None, backend=backend,
     )  # fmt: skip
     output.loss.backward()
     return {"loss": output.loss.detach(), **output.terms, "real": real.grad, "weight": weight.grad}
+
+
+def list_results(backend, dtype, rank=0, ranks=1):
+    """Both sides' gradients on two maps, with given experts. The second rank starts from other weights."""
+    rng, config = torch.Generator().manual_seed(0), LossConfig(tau=0.5)
+    maps = [torch.randn(8, *shape, generator=rng).to(dtype).chunk(ranks)[rank] for shape in ((6,), (5, 3))]
+    labels = (torch.arange(8) % 3).chunk(ranks)[rank]
+    torch.manual_seed(rank)
+    heads = MCLHeadList(MCLHead(x.shape[1], 4, config, backend=backend, patches=True) for x in maps).to(dtype)
+    first = heads.discriminator_loss(maps, [-x for x in maps], fake_labels=labels)
+    second = heads.generator_loss(maps, labels=labels)
+    (first.loss + 2 * second.loss).backward()
+    return [x.float() for x in (*heads.buffers(), *(parameter.grad for parameter in heads.parameters()))]
 
 
 def run_rank(rank, folder):
@@ -41,6 +57,7 @@ def run_rank(rank, folder):
         found = {(case, name): results(case, name, torch.float32, rank, 2) for case in CASES for name in BACKENDS}
         if rank == 0:  # A collective in here would have no partner.
             MCLHead(6, 4).overfitting_signal(torch.ones(3, 6), torch.zeros(3, 6))
+    found |= {("list", name): list_results(name, torch.float32, rank, 2) for name in BACKENDS}
     torch.save({**found, "collectives": gather.call_count}, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -70,6 +87,12 @@ def test_the_ranks_mean_is_the_whole_batchs_loss_and_gradient(ranks, case, backe
         assert first[name] == second[name]
         found[name] = first[name]
     torch.testing.assert_close(found, {name: exact[name].float() for name in found}, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_list_of_heads_has_the_whole_batchs_shares_and_gradients_on_each_rank(ranks, backend):
+    for rank in ranks:
+        torch.testing.assert_close(rank["list", backend], list_results("torch", torch.float64), rtol=1e-5, atol=1e-5)
 
 
 def test_each_loss_makes_one_collective(ranks):

@@ -27,6 +27,7 @@ def test_every_kernel_builds_and_fits(arch, dtype):
         list(launches("smallest")) == list(launches("dcgan")) == ["project_kernel", "terms_kernel", "gradients_kernel"]
     )
     assert list(launches("largest")) == ["project_kernel", "terms_kernel", "finish_kernel", "gradients_kernel"]
+    assert list(launches("maps")) == [*launches("largest"), "add_groups_kernel"]
     for name in ("project_kernel", "terms_kernel", "gradients_kernel"):
         assert launches("patches")[name]["programs"] >= 256
     for case in ("norm", "norm-narrow", "norm-smallest", "norm-largest"):

@@ -181,6 +181,8 @@ def test_the_kernels_refuse_a_second_derivative(device):
         ({"labels": torch.zeros(4, dtype=torch.int64)}, "labels"),
         ({"labels": torch.zeros(5)}, "labels"),
         ({"labels": torch.zeros(5, dtype=torch.int64), "config": LossConfig(experts=2)}, "labels"),
+        ({"fake_labels": torch.zeros(5, dtype=torch.int64)}, "fake_labels"),
+        ({"fake_labels": torch.zeros(7, dtype=torch.int64), "fake": None}, "fake_labels"),
         ({"balance_scale": torch.ones(2)}, "balance_scale"),
         ({"lcnn_scale": "1"}, "lcnn_scale"),
         ({"backend": "cuda"}, "backend"),
@@ -202,6 +204,8 @@ def test_bad_arguments_are_named(change, culprit):
         {"tau": 0},
         {"alpha": math.nan},
         {"beta_load": -1},
+        {"own": 1.1},
+        {"own": math.nan},
     ],
 )
 def test_bad_settings_are_named(setting):

@@ -12,24 +12,28 @@ from fastmcl.loss import fused
 from helpers.losses import EVERY_TERM, assert_close, evaluate, random_inputs
 
 CONFIG = LossConfig(**EVERY_TERM)
-SETTINGS = ("bce", False, 2, True, 0.5, [0.3, 0.7, 0.05, 0.02, 0.04, 0.9])
+SETTINGS = ("bce", False, 2, True, 0.8, 0.5, [0.3, 0.7, 0.05, 0.02, 0.04, 0.9])
 
 
-@pytest.mark.parametrize("form", ["dense", "channels-last patches", "logits", "fake only"])
+@pytest.mark.parametrize("form", ["dense", "channels-last patches", "logits", "fake only", "two maps"])
 def test_opcheck(form, device):
     real, fake, weight, bias = random_inputs(spatial=(3,) if "patches" in form else (), device=device).values()
     if "patches" in form:
         real = real.mT.contiguous().mT
-    inputs = {"logits": (real, fake, None, None), "fake only": (None, fake, weight, bias)}.get(
-        form, (real, fake, weight, bias)
-    )
-    leaves = [None if x is None else x.clone().requires_grad_() for x in inputs]
-    arguments = (None, None, torch.tensor(0.5, device=device), None, *SETTINGS)
-    torch.library.opcheck(torch.ops.fastmcl.loss, (*leaves, *arguments))
+    dense, logits = (real, fake, weight, bias), (real, fake, None, None)
+    maps = {"logits": [logits], "fake only": [(None, *dense[1:])], "two maps": [logits, dense]}.get(form, [dense])
+    tensors = [x for inputs in maps for x in inputs if x is not None]
+    present = [x is not None for inputs in maps for x in (*inputs, None)]
+    fake_labels = torch.arange(7, device=device) % 4 if form == "two maps" else None
+    arguments = (present, None, fake_labels, torch.tensor(0.5, device=device), None, *SETTINGS)
+    torch.library.opcheck(torch.ops.fastmcl.loss, ([x.clone().requires_grad_() for x in tensors], *arguments))
 
-    loss, _, log_share, _, *saved = fused.loss_op(*inputs, *arguments)
-    wanted = [x is not None for x in inputs]
-    torch.library.opcheck(torch.ops.fastmcl.loss_backward, (*inputs, wanted, loss, log_share, *saved, 0.5))
+    outputs, backward_inputs = fused.loss_op(tensors, *arguments), []
+    for index, inputs in enumerate(maps):
+        loss, _, log_share, _, *saved = outputs[index * fused.OUTPUTS :][: fused.OUTPUTS]
+        backward_inputs += [*inputs, loss, log_share, *saved]
+    wanted = [x is not None for inputs in maps for x in inputs]
+    torch.library.opcheck(torch.ops.fastmcl.loss_backward, (backward_inputs, wanted, 0.5))
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])

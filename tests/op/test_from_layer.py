@@ -20,6 +20,11 @@ LAYERS = {
     "uneven": (lambda: nn.Conv2d(3, 1, (2, 3), (2, 1), (1, 2), (3, 2), padding_mode="reflect"), (2, 3, 7, 6)),
     "same": (lambda: nn.Conv2d(3, 1, (4, 2), padding="same", padding_mode="circular"), (2, 3, 5, 6)),
     "valid": (lambda: nn.Conv2d(3, 1, 2, padding="valid"), (2, 3, 3, 4)),
+    "vocoder": (lambda: nn.Conv1d(3, 1, 3, padding=1), (2, 3, 7)),
+    "1-D, uneven": (lambda: nn.Conv1d(3, 1, 2, 2, 1, 3, padding_mode="reflect"), (2, 3, 9)),
+    "1-D, same": (lambda: nn.Conv1d(3, 1, 4, padding="same", padding_mode="replicate"), (2, 3, 6)),
+    "1-D, pointwise": (lambda: nn.Conv1d(3, 1, 1), (2, 3, 4)),
+    "1-D, whole": (lambda: nn.Conv1d(3, 1, 4, padding="valid"), (2, 3, 4)),
 }
 
 
@@ -36,7 +41,7 @@ def test_the_heads_mean_and_its_gradient_are_the_layers(name):
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
-@pytest.mark.parametrize("name", ["dcgan", "uneven"])
+@pytest.mark.parametrize("name", ["dcgan", "uneven", "1-D, uneven"])
 def test_the_loss_is_that_of_a_wider_convolution(name, backend, device):
     build, shape = LAYERS[name]
     wide = build().to(device)
@@ -71,6 +76,25 @@ def test_spectral_norm_carries_over_to_each_head(normalise):
     torch.testing.assert_close(head(torch.eye(12).view(12, 3, 2, 2)).norm(dim=0).flatten(), torch.ones(4))
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("dim", [0, None])
+@pytest.mark.parametrize("normalise", [nn.utils.weight_norm, parametrizations.weight_norm])
+def test_weight_norm_carries_over_with_a_gain_for_each_head(normalise, dim):
+    layer, x = normalise(nn.Conv1d(3, 1, 3, padding=1).double(), dim=dim), torch.randn(5, 3, 6, dtype=torch.float64)
+    for parameter in layer.parameters():
+        parameter.detach().normal_(std=3)  # As an optimiser would, leaving any cached weight stale.
+    head = pickle.loads(pickle.dumps(MCLHead.from_layer(layer, 4, noise=0.3)))
+    torch.testing.assert_close(head(x).mean(1, keepdim=True), layer(x))
+
+    wide = parametrizations.weight_norm(nn.Conv1d(3, 4, 3, padding=1).double())
+    with torch.no_grad():
+        for source, copied in zip((head.bias, head.gain, head.weight), wide.parameters(), strict=True):
+            copied.copy_(source.view_as(copied))
+    found = torch.autograd.grad(head.generator_loss(x).loss, (head.bias, head.gain, head.weight))
+    expected = torch.autograd.grad(MCLLoss(4).generator_loss(wide(x)).loss, list(wide.parameters()))
+    torch.testing.assert_close([grad.flatten() for grad in found], [grad.flatten() for grad in expected])
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -80,10 +104,12 @@ class Doubled(nn.Linear):
     ("build", "message"),
     [
         (lambda: nn.Linear(3, 2), "one output"),
-        (lambda: nn.Conv1d(3, 1, 1), "nn.Linear or an nn.Conv2d"),
+        (lambda: nn.Conv3d(3, 1, 1), "nn.Linear or an nn.Conv2d"),
         (lambda: nn.LazyLinear(1), "no weights yet"),
         (lambda: Doubled(3, 1), "forward of its own"),
-        (lambda: parametrizations.weight_norm(nn.Linear(3, 1)), "other than spectral norm"),
+        (lambda: parametrizations.orthogonal(nn.Linear(3, 1)), "other than spectral norm"),
+        (lambda: parametrizations.spectral_norm(parametrizations.weight_norm(nn.Linear(3, 1))), "other than"),
+        (lambda: parametrizations.weight_norm(nn.Conv1d(3, 1, 2), dim=2), "one gain"),
         (lambda: parametrizations.spectral_norm(nn.Conv2d(3, 1, 2), dim=1), "other than spectral norm"),
     ],
 )
