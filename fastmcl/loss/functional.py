@@ -78,7 +78,7 @@ def summed_loss(
 ) -> SummedLoss:
     """Either side's loss on each feature map, and their sum. The kernels take all the maps at once."""
     features = check_maps(maps, config, shared)
-    maps = [one if one.target is None else one._replace(target=one.target.detach()) for one in maps]
+    maps = [one if one.target is None else one.with_target(one.target.detach()) for one in maps]
     balance_scale = checked_scale("balance_scale", shared.balance_scale, features)
     lcnn_scale = 1.0 if shared.generator else checked_scale("lcnn_scale", shared.lcnn_scale, features)
     shared = SharedInputs(shared.generator, shared.labels, shared.fake_labels, balance_scale, lcnn_scale)

@@ -23,6 +23,9 @@ class FeatureMap(NamedTuple):
         """From the discriminator's `(real, fake)` or the generator's `(fake,)`."""
         return FeatureMap(inputs[0], inputs[1] if len(inputs) > 1 else None, weight, bias)
 
+    def with_target(self, target: Tensor) -> "FeatureMap":
+        return FeatureMap(self.ranked, self.plain, self.weight, self.bias, target)
+
 
 class SharedInputs(NamedTuple):
     """What is the same for every map."""

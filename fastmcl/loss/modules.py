@@ -163,7 +163,7 @@ def remembered_loss(
     first, generator = modules[0], loss == "generator"
     keepers, buffers = [module._share_keeper for module in modules], [module.log_share for module in modules]
     if generator:
-        maps = [one._replace(target=q) for one, q in zip(maps, read_shares(keepers, buffers), strict=True)]
+        maps = [one.with_target(q) for one, q in zip(maps, read_shares(keepers, buffers), strict=True)]
     shared = SharedInputs(generator, labels, fake_labels, balance_scale, lcnn_scale)
     output = summed_loss(maps, first.config, shared, first._active_group(), first.backend)
     if not generator and first.training and maps[0].ranked is not None:
