@@ -20,6 +20,7 @@ from fastmcl_kernels.tiles import (
     Rows,
     addresses,
     ceil_div,
+    constant,
     dot_fp32,
     launch_grid,
     load_weight,
@@ -268,7 +269,7 @@ def launch_gradients(maps: Sequence[MapBackward], tau: float) -> list[Tensor]:
             Rows.of(ranked_grad), Rows.of(plain_grad), *map(or_absent, buffers),
             loss_grad, ABSENT if log_share_grad is None else log_share_grad.contiguous(),
             saved.logit_grads, ABSENT if ranked.data is ABSENT else saved.log_probs, saved.share_stats,
-            plain_offset, heads, width, *map(tl.constexpr, (ranked_tiles, plain_tiles, block_n, block_f, block_m)),
+            plain_offset, heads, width, *map(constant, (ranked_tiles, plain_tiles, block_n, block_f, block_m)),
         )  # fmt: skip
         jobs.append(job)
         warps = max(warps, settings["warps"] if block_m <= 32 else 8)

@@ -16,6 +16,7 @@ from fastmcl_kernels.tiles import (
     Rows,
     addresses,
     ceil_div,
+    constant,
     dot_fp32,
     launch_grid,
     load_weight,
@@ -127,7 +128,7 @@ def launch_project(maps: Sequence[MapInputs]) -> list[Tensor | None]:
         results.append(logits)
         job = ProjectJob(
             Grid.after(jobs, tiles, splits), ranked, plain, Rows.of(inputs.weight), width, logits, rows * heads,
-            ranked.layout.rows * heads, *map(tl.constexpr, (steps, block_n, block_f, block_m)),
+            ranked.layout.rows * heads, *map(constant, (steps, block_n, block_f, block_m)),
         )  # fmt: skip
         jobs.append(job)
         warps = max(warps, settings["warps"] if block_m <= 64 else 8)

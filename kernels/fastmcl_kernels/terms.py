@@ -41,6 +41,7 @@ from fastmcl_kernels.tiles import (
     Rows,
     addresses,
     ceil_div,
+    constant,
     launch_grid,
     locate,
     or_absent,
@@ -317,14 +318,14 @@ def launch_terms(
         totals = FinishJob(
             partials, programs, ranked_rows, heads, ABSENT if target is None else target.contiguous(),
             out, saved.share_stats,
-            *map(tl.constexpr, (has_load, power_of_two(ceil_div(programs, block_r)), block_r, block_m)),
+            *map(constant, (has_load, power_of_two(ceil_div(programs, block_r)), block_r, block_m)),
         )  # fmt: skip
         job = TermsJob(
             Grid.after(jobs, programs), ranked, plain, rows * heads,
             or_absent(bias), 0 if bias is None else bias.stride(0),
             _factors(ranked_rows, plain.layout.rows, heads, experts, mean, own),
             saved.logit_grads, saved.log_probs if ranked_rows else ABSENT, totals,
-            *map(tl.constexpr, (1 if logits is None else len(logits), ranked_tiles, plain_tiles, block_n)),
+            *map(constant, (1 if logits is None else len(logits), ranked_tiles, plain_tiles, block_n)),
         )  # fmt: skip
         jobs.append(job)
 

@@ -1,5 +1,6 @@
 """How the kernels share out their programs, and address, round and multiply tiles of rows."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 _EMULATE_BF16 = tl.constexpr(INTERPRETED)
 ABSENT = tl.constexpr(False)
 """In place of a tensor inside a tuple, where Triton 3.6 cannot compile None."""
+constant = functools.lru_cache(maxsize=None, typed=True)(lambda value: tl.constexpr(value))
+"""A compile-time value inside a tuple. Equal ones are one object, which Triton's cache of builds compares quickly."""
 
 
 class Layout(NamedTuple):

@@ -30,10 +30,11 @@ if __name__ == "__main__":
     )
     labels, scale = torch.empty(16, device="cuda", dtype=torch.int64), torch.empty((), device="cuda")
     options, parameters = {"labels": labels, "balance_scale": scale}, list(heads.parameters())
+    for_fakes = {"fake_labels": labels, "lcnn_scale": scale}
     before = [head.log_share._version for head in heads]
     found = {
         "discriminator": launches(
-            lambda: heads.discriminator_loss(real, fake, fake_labels=labels, **options).loss, real + fake + parameters
+            lambda: heads.discriminator_loss(real, fake, **for_fakes, **options).loss, real + fake + parameters
         ),
         "generator": launches(lambda: heads.generator_loss(fake, **options).loss, fake + parameters),
         "writes_seen": all(head.log_share._version > version for head, version in zip(heads, before, strict=True)),
