@@ -94,8 +94,8 @@ def _loss_shapes(tensors: list[Tensor], present: list[bool], *_: Any) -> list[Te
     def empty(*shape: int) -> Tensor:
         return tensors[0].new_empty(shape, dtype=torch.float32)
 
-    outputs = []
-    for ranked, plain, weight, *_ in (maps := _maps(tensors, present)):
+    maps, outputs = _maps(tensors, present), []
+    for ranked, plain, weight, _bias, _target in maps:
         heads = next(x.shape[1] for x in (ranked, plain) if x is not None) if weight is None else weight.shape[0]
         n_ranked, n_plain = (0 if rows is None else rows.numel() // rows.shape[1] for rows in (ranked, plain))
         counts = tensors[0].new_empty(heads, dtype=torch.int64)

@@ -183,6 +183,8 @@ class MCLHead(MCLLoss):
     """
 
     bias: Tensor | None
+    gain: Tensor
+    """`[M, 1]`: each head's length. Only a head made from a layer under weight norm has it."""
     # Defaults on the class, so that a head unpickled without these attributes still works.
     patches: bool | None = None
     equalized_lr = False

@@ -60,10 +60,10 @@ class ConvInput:
         if self.kernel_size == self.stride == (1,) * dims:
             return x
         if tuple(x.shape[2:]) == self.kernel_size:
-            return x.flatten(1)[(..., *[None] * dims)]
+            return x.reshape(x.shape[0], -1, *[1] * dims)
         for axis in range(dims):
             x = x.unfold(2 + axis, spans[axis], self.stride[axis])
-        windows = x[(..., *[slice(None, None, step) for step in self.dilation])]
+        windows = x[(slice(None),) * (2 + dims) + tuple(slice(None, None, step) for step in self.dilation)]
         return windows.permute(0, 1, *range(2 + dims, 2 + 2 * dims), *range(2, 2 + dims)).flatten(1, 1 + dims)
 
 

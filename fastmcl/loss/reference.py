@@ -39,9 +39,13 @@ def soft_loss(s: Tensor, kind: Kind) -> Tensor:
     """A non-expert's loss of each logit against the soft label ½."""
     if kind == "lsgan":
         return (s - 0.5).square()
-    if kind in ("bce", "hinge"):
+    if kind not in ("bce", "hinge"):
+        raise unknown_kind(kind)
+    if s.requires_grad:
         return -(logsigmoid(s) + logsigmoid(-s)) / 2
-    raise unknown_kind(kind)
+    size = s.abs()  # The same bits from one logsigmoid, which is most of the time of a term that is only reported.
+    larger = logsigmoid(size)
+    return -(larger + (larger - size)) / 2
 
 
 def top_heads(s: Tensor, experts: int) -> Tensor:

@@ -22,7 +22,7 @@ class AddJob(NamedTuple):
     """fp32 `[groups, size]`."""
     groups: int
     size: int
-    total: Tensor
+    total: tl.tensor
     """Output, `[size]`."""
 
 

@@ -59,8 +59,8 @@ class GradientsJob(NamedTuple):
     """`[M, F]`, or absent when the features are the logits."""
     ranked_grad: Rows
     plain_grad: Rows
-    weight_grad: Tensor | tl.constexpr
-    bias_grad: Tensor | tl.constexpr
+    weight_grad: tl.tensor
+    bias_grad: tl.tensor
     """These four are the outputs. The last two are `[groups, M, F]` and `[groups, M]`."""
     loss_grad: Tensor
     log_share_grad: Tensor | tl.constexpr
@@ -266,7 +266,7 @@ def launch_gradients(maps: Sequence[MapBackward], tau: float) -> list[Tensor]:
                 gradients.append(buffer)
         job = GradientsJob(
             Grid.after(jobs, blocks, groups), ranked, plain, Rows.of(inputs.weight),
-            Rows.of(ranked_grad), Rows.of(plain_grad), *map(or_absent, buffers),
+            Rows.of(ranked_grad), Rows.of(plain_grad), or_absent(buffers[0]), or_absent(buffers[1]),
             loss_grad, ABSENT if log_share_grad is None else log_share_grad.contiguous(),
             saved.logit_grads, ABSENT if ranked.data is ABSENT else saved.log_probs, saved.share_stats,
             plain_offset, heads, width, *map(constant, (ranked_tiles, plain_tiles, block_n, block_f, block_m)),

@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 class Rows(NamedTuple):
     """A set of rows as a kernel sees it. An absent set has no rows, and its data is `ABSENT`."""
 
-    data: Tensor | tl.constexpr
+    data: tl.tensor
     layout: Layout
 
     @staticmethod

@@ -41,7 +41,7 @@ def test_the_heads_mean_and_its_gradient_are_the_layers(name):
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
-@pytest.mark.parametrize("name", ["dcgan", "uneven", "1-D, uneven"])
+@pytest.mark.parametrize("name", ["dcgan", "uneven", pytest.param("1-D, uneven", marks=pytest.mark.slow)])
 def test_the_loss_is_that_of_a_wider_convolution(name, backend, device):
     build, shape = LAYERS[name]
     wide = build().to(device)

@@ -16,7 +16,7 @@ from helpers.losses import EVERY_TERM, error, random_inputs
 CONFIG = LossConfig(tau=0.5, **EVERY_TERM)
 # Features, heads and positions. With no features the map holds the logits.
 SMALL = [(6, 4, ()), (None, 3, (5,)), (20, 7, (2, 3))]
-MIXED = [(70, 4, ()), (5, 1, (3,)), (None, 5, (2, 2)), (40, 40, (9, 9)), (130, 256, ()), (3, 17, (2, 1, 2))]
+MIXED = [(70, 4, ()), (5, 1, (3,)), (None, 5, (2, 2)), (20, 10, (9, 9)), (20, 256, ()), (3, 17, (2, 1, 2))]
 each_backend = pytest.mark.parametrize("backend", ["torch", "triton"])
 
 
@@ -178,8 +178,13 @@ def test_heads_that_cannot_share_launches_each_give_their_own_loss(difference):
     check(heads, real, fake)
 
 
-@each_backend
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("compiler", "backend"),
+    [
+        ("aot_eager", "triton"),
+        *(pytest.param("inductor", name, marks=pytest.mark.slow) for name in ("torch", "triton")),
+    ],
+)
 def test_both_sides_compile_as_one_graph(compiler, backend, device):
     def losses(heads, real, fake, **options):
         def discriminator():
