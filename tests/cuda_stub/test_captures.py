@@ -39,9 +39,9 @@ def of_kind(graph, kind):
 def test_photos_with_both_lazy_penalties(data_for):
     (found,) = capture("photos", data_for("photos"))
     both, neither, path_length = launches(found)
-    assert both <= 2440 and path_length <= 2050 and neither <= 934
+    assert both <= 1881 and path_length <= 1530 and neither <= 925
     filters = [re.search(r"w=\d+,\d+,(\d+),(\d+)", node) for node in of_kind(found["graphs"][0], "cudnn")]
-    assert max(int(side) for sides in filters for side in sides.groups()) == 4
+    assert max(int(side) for sides in filters for side in sides.groups()) == 3
     for graph in found["graphs"]:
         assert of_kind(graph, "triton low_pass_kernel")
         assert [node for node in graph if re.search(r"^cudnn .*w=\d+,1,|depthwise", node, re.IGNORECASE)] == []

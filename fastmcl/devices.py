@@ -1,1 +1,0 @@
-from fastmcl.device import *  # noqa: F403  # ALIAS
