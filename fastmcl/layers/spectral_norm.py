@@ -32,7 +32,7 @@ def normalised_weights(network: nn.Module) -> Iterator[NormalisedWeight]:
                 weight, u, v = (getattr(layer, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
                 yield NormalisedWeight(hook.reshape_weight_to_matrix(weight), u, v)
         if isinstance(layer, ParametrizationList) and any(isinstance(step, _SpectralNorm) for step in layer):
-            inputs = list(layer.parameters(recurse=False)) or list(layer.buffers(recurse=False))
+            inputs: list[Tensor] = [*layer.parameters(recurse=False)] or [*layer.buffers(recurse=False)]
             for step in layer:
                 if isinstance(step, _SpectralNorm) and inputs[0].ndim > 1:
                     yield NormalisedWeight(step._reshape_weight_to_matrix(inputs[0]), step._u, step._v)
