@@ -33,7 +33,7 @@ def test_a_run_says_what_is_on_and_fills_its_folder(fastmcl, tiny):
     record = run.metrics()[-1]
     assert record["ms_per_step"] > 0 and record["nvml_process_mib"] is None
     assert sum(record["discriminator.share"]) == pytest.approx(1)
-    assert Checkpoint.load(run.checkpoints()[-1]).config == load_config(run.config_file)
+    assert Checkpoint.load(run.checkpoints()[-1]).config == load_config(run.config_file, {"data.path": "(local path)"})
     first_real = np.asarray(Image.open(run.path / "real.png"))[:16, :16, None]
     assert np.array_equal(first_real, np.load("blobs.npz")["images"][0])
 

@@ -7,8 +7,8 @@ import sys
 from datetime import timedelta
 from multiprocessing.reduction import DupFd
 
-from fastmcl.cli import outlet
 from fastmcl.cli.app import main
+from fastmcl.display import outlet
 from fastmcl.distributed import heartbeat
 from fastmcl.engine.engine import Engine
 

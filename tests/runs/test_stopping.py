@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fastmcl.cli import display, outlet
+from fastmcl.display import outlet, progress
 from fastmcl.engine.engine import Engine
 from fastmcl.errors import STOPPED_STATUS
 from fastmcl.evaluation.scorer import Scorer
@@ -109,7 +109,7 @@ def test_output_that_fails_costs_no_step(fastmcl, tiny, monkeypatch, code):
 
 
 def test_a_fault_in_the_display_costs_no_step(fastmcl, tiny, monkeypatch):
-    monkeypatch.setattr(display, "_percentages", lambda shares: 1 / 0)
+    monkeypatch.setattr(progress, "_percentages", lambda shares: 1 / 0)
     with pytest.warns(UserWarning, match="the display failed"):
         fastmcl("train", *tiny, "--out", "run", "--steps", 4, "--set", "train.log_every=1")
     assert saved_steps() == [4]

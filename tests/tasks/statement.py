@@ -155,7 +155,7 @@ def assert_task_follows(statement_type, preset, overrides, step=7):
     with (
         tiny_engine(overrides, preset, prepare=False) as engine,
         mock.patch.object(torch.Tensor, "float", torch.Tensor.double),  # It is there to widen 16 bits.
-        mock.patch("torch.randn_like", lambda x: torch.randn(x.shape)),  # The same numbers in any memory layout.
+        mock.patch("torch.randn_like", lambda x, **layout: torch.randn(x.shape)),  # The same in any memory layout.
         mock.patch("fastmcl.tasks.augment.Augmenter.forward", staticmethod(augmented)),
         default_float64(),
     ):

@@ -65,7 +65,7 @@ def test_it_falls_when_real_and_fake_look_alike_however_high_the_experts_score()
         gan, head = engine.recipe.phases[0].loss.__self__, engine.recipe.networks["head"]
         head.bias.data.fill_(2.3)
         for _ in range(20):
-            gan.adapt_augmentation(head, *torch.randn(2, 8, head.in_features))
+            gan.adapt_augmentation(gan.judge, *([x] for x in torch.randn(2, 8, head.in_features)))
         assert gan.augmenter.probability.item() == pytest.approx(0.5 - 20 * 8 / 2000)
 
 

@@ -142,7 +142,7 @@ def test_a_switch_does_not_change_the_training(overrides, tolerance):
 
 
 def test_channels_last_and_bf16_reach_the_convolutions():
-    with tiny_engine({"engine.precision": "bf16", "data.channels": 3}) as engine:
+    with tiny_engine({"engine.precision": "bf16", "data.channels": 3, "engine.sub_pixel": False}) as engine:
         outputs = []
         engine.recipe.networks["discriminator"].layers[0].register_forward_hook(lambda *call: outputs.append(call[2]))
         engine.step()

@@ -78,7 +78,7 @@ def _components(run: Run, folder: RunFolder) -> bytes:
 
 
 PICTURES: dict[str, Callable[[Run, RunFolder], bytes]] = {
-    "real": lambda run, folder: _read(folder.real_sheet),
+    "real": lambda run, folder: _read(folder.real_grid),
     "samples": lambda run, folder: _read(folder.sample_file(run.config.train.steps)),
     "truncated": lambda run, folder: sample_grid(run.sample(truncation=TRUNCATION)),
     "progress": _progress,
