@@ -45,5 +45,5 @@ $(BIN)/pip:
 
 $(OLDEST)/.test: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install --quiet torch==2.11.0 triton==3.6.0 --editable '.[test]'
+	$(OLDEST)/bin/pip install --quiet torch==2.11.0 triton==3.6.0 torchvision==0.26.0 --editable '.[test]'
 	touch $@

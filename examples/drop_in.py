@@ -1,6 +1,6 @@
 """An ordinary DCGAN loop, turned into MCL-GAN by the four lines marked `+`. Those marked `-` are what they replace.
 
-fastmcl pack PICTURES --size 32 --out images.npy
+fastmcl pack IMAGES --size 32 --out images.npy
 python examples/drop_in.py images.npy 2000
 """
 

@@ -1,4 +1,4 @@
-"""A small HiFi-GAN-style vocoder loop, given heads by the five lines marked `+`. They replace those marked `-`.
+"""A small HiFi-GAN-style vocoder loop, given heads by the four lines marked `+`. They replace those marked `-`.
 
 Five discriminators fold the waveform by a period and three read it at a scale, so there are eight feature maps, 2-D and
 1-D, whose last layers are under weight norm. The clips are made-up tones.
@@ -13,8 +13,7 @@ from torch import nn
 from torch.nn.functional import avg_pool1d, l1_loss, pad
 from torch.nn.utils.parametrizations import weight_norm
 
-from fastmcl import LossConfig  # +
-from fastmcl.loss.head_list import MCLHeadList  # +
+from fastmcl import LossConfig, MCLHeadList  # +
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 steps, periods, scales, width = int(sys.argv[1]), (2, 3, 5, 7, 11), (1, 2, 4), 16

@@ -1,7 +1,7 @@
 """Your own generator and discriminator, trained by fastmcl.
 
 python examples/own_networks.py DATA [STEPS]
-fastmcl sample runs/own-networks --plugin examples/own_networks.py --out sheet.png
+fastmcl sample runs/own-networks --plugin examples/own_networks.py --out grid.png
 """
 
 import sys

@@ -3,7 +3,7 @@
 The last layer is a 3×3 convolution, so it stays in the network and `MCLLoss` takes its logits. Each patch has its own
 expert.
 
-fastmcl pack PICTURES --size 32 --out images.npy
+fastmcl pack IMAGES --size 32 --out images.npy
 python examples/patch_discriminator.py images.npy 2000
 """
 

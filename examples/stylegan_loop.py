@@ -1,6 +1,6 @@
 """`MCLHead` in a StyleGAN-style loop: equalised learning rate, real and fake backpropagated apart, lazy R1, snapshots.
 
-fastmcl pack PICTURES --size 32 --out images.npy
+fastmcl pack IMAGES --size 32 --out images.npy
 python examples/stylegan_loop.py images.npy 2000
 """
 

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from fastmcl.loss.functional import LossOutput as LossOutput
     from fastmcl.loss.functional import discriminator_loss as discriminator_loss
     from fastmcl.loss.functional import generator_loss as generator_loss
+    from fastmcl.loss.head_list import MCLHeadList as MCLHeadList
+    from fastmcl.loss.head_list import discriminator_losses as discriminator_losses
+    from fastmcl.loss.head_list import generator_losses as generator_losses
+    from fastmcl.loss.maps import SummedLoss as SummedLoss
     from fastmcl.loss.modules import MCLHead as MCLHead
     from fastmcl.loss.modules import MCLLoss as MCLLoss
     from fastmcl.models.registry import ModelSpec as ModelSpec
@@ -30,25 +34,29 @@ __version__ = "0.3.0"
 
 _MODULES = {
     "Callback": "training.callbacks",
+    "Condition": "tasks.conditions",
     "FastmclError": "errors",
     "LossConfig": "loss.config",
     "LossOutput": "loss.functional",
     "MCLHead": "loss.modules",
+    "MCLHeadList": "loss.head_list",
     "MCLLoss": "loss.modules",
     "ModelSpec": "models.registry",
     "Run": "run",
+    "Section": "config.values",
     "StopTraining": "training.callbacks",
+    "SummedLoss": "loss.maps",
     "Task": "tasks.task",
     "UserError": "errors",
     "discriminator_loss": "loss.functional",
+    "discriminator_losses": "loss.head_list",
     "generator_loss": "loss.functional",
+    "generator_losses": "loss.head_list",
     "load_generator": "api",
     "open_run": "api",
     "register_model": "models.registry",
-    "register_task": "tasks.task",
-    "Condition": "tasks.conditions",
-    "Section": "config.values",
     "register_settings": "config.schema",
+    "register_task": "tasks.task",
     "train": "api",
 }
 __all__ = list(_MODULES)

@@ -55,6 +55,8 @@ def training_request(
             datasets[setting] = given
     folders = (None if given is None else _path(given, name) for name, given in (("out", out), ("resume", resume)))
     source = str(_path(preset, "preset").absolute()) if isinstance(preset, os.PathLike) else preset
+    if source is None and resume is None and (data is not None or "data.path" in overrides):
+        source = "quick"
     return Request(source, overrides, next(folders), next(folders), datasets)
 
 
@@ -74,7 +76,7 @@ def train(
     A stop signal, such as Ctrl-C, saves the run and then has its usual effect.
 
     Args:
-        preset: a preset's name or a TOML file. A resume needs none.
+        preset: a preset's name or a TOML file. By default `quick`. A resume needs none.
         data: a path, an array, a tensor, or a map-style Dataset of samples or of (sample, label) pairs.
         target: for translation, the second domain, in any of those forms.
         out: the run's new folder; by default one under runs/.

@@ -209,7 +209,7 @@ class Run:
         for file in files:
             self.check_output(file, path)
         given = request.conditions()
-        choices = trained.condition.choices(trained) if given is None else given.values
+        choices = trained.condition.choices(trained) if given is None else trained.condition.spanned(given.values)
         targets = trained.load_images(path or pictures).array
         if files:
             check_destination(files[0], 2 * len(targets), trained.shapes.sample)

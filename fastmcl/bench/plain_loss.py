@@ -25,6 +25,10 @@ def _reduced(values: Tensor, config: LossConfig) -> Tensor:
     return values.mean() if config.reduction == "mean" else values.sum()
 
 
+def _by_row(labels: Tensor, s: Tensor) -> Tensor:
+    return labels.repeat_interleave(len(s) // len(labels))[:, None]
+
+
 def _expert_terms(
     s: Tensor, expert_loss: Any, config: LossConfig, labels: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -35,7 +39,7 @@ def _expert_terms(
     if labels is None:
         best, chosen = s.max(1, keepdim=True) if config.experts == 1 else s.topk(config.experts, 1)
     else:
-        chosen = labels.repeat_interleave(len(s) // len(labels))[:, None]
+        chosen = _by_row(labels, s)
         best = s.gather(1, chosen)
     expert = _reduced(expert_loss(best, config.kind), config)
     if not config.alpha:
@@ -55,13 +59,19 @@ def plain_discriminator_loss(
     balance_scale: float | Tensor = 1.0,
     lcnn_scale: float | Tensor = 1.0,
     labels: Tensor | None = None,
+    fake_labels: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
     """From logits to the loss, its two main terms, and log q. With one head it is the ordinary GAN loss."""
     heads, log_q = real.shape[1], None
     expert, loss, chosen = _expert_terms(real, real_loss, config, labels)
-    rejected = _reduced(fake_loss(fake, config.kind), config)
+    each = fake_loss(fake, config.kind)
+    rejected = _reduced(each, config)
+    if fake_labels is not None and heads > 1:
+        rejected = (
+            config.own * _reduced(each.gather(1, _by_row(fake_labels, fake)), config) + (1 - config.own) * rejected
+        )
     loss = loss + rejected
-    if chosen is not None:
+    if chosen is not None and (labels is None or config.beta_d or config.beta_g):
         log_q = _log_share(real, config.tau)
         loss = loss - (log_q.mean() + math.log(heads)) * (config.beta_d * balance_scale)
         if config.beta_load and labels is None:
@@ -86,9 +96,7 @@ class PlainHead(MCLHead):
             if log_q is not None:
                 self.log_share.copy_(log_q.detach())
             return LossOutput(total, terms, self.log_share, NO_COUNTS)
-        if options.get("labels") is not None:
-            raise NotImplementedError("the plain baseline has no generator's loss with given experts")
-        expert, total, _ = _expert_terms(logits[0], fooling_loss, config, None)
+        expert, total, _ = _expert_terms(logits[0], fooling_loss, config, options.get("labels"))
         if self.heads > 1 and config.beta_g:
             divergence = self.log_share.exp() * (self.log_share - _log_share(logits[0], config.tau))
             total = total + divergence.sum() * (config.beta_g * options["balance_scale"])

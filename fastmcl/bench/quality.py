@@ -17,9 +17,10 @@ from fastmcl.bench.workload import build_loop, chosen
 from fastmcl.config import Config
 from fastmcl.config.load import with_settings
 from fastmcl.config.local_paths import PATH_KEYS
-from fastmcl.config.resolve import build_config
+from fastmcl.config.resolve import build_config, derive
 from fastmcl.config.schema import defaults
 from fastmcl.data.dataset import Dataset
+from fastmcl.data.load import typical_side
 from fastmcl.engine.engine import Engine
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features
@@ -31,7 +32,8 @@ from fastmcl.tasks.real_data import load_real_data, shapes_of
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import check_batches, engine_config_for
 
-ROWS = ("fastmcl", "tuned", "textbook")
+ROWS = ("fastmcl", "plain", "tuned", "textbook")
+"""`plain` is the same recipe in plain PyTorch, and `tuned` is that with one head."""
 FIRST_SCORED_STEP = 200
 LEAST_GROWTH, MOST_GROWTH = 1.1, 2.0
 TEXTBOOK = {
@@ -49,7 +51,7 @@ TEXTBOOK = {
 
 
 def row_config(config: Config, row: str, seed: int) -> Config:
-    heads = config if row == "fastmcl" else column_config(config, "one-head")
+    heads = config if row in ("fastmcl", "plain") else column_config(config, "one-head")
     return with_settings(heads, (TEXTBOOK if row == "textbook" else {}) | {"train.seed": seed})
 
 
@@ -81,7 +83,8 @@ class Race:
         snapshot = Checkpoint(loop.steps_done, config, shapes_of(config, self._dataset), "", {}, weights)
         if snapshot.non_finite():
             return math.inf
-        generated = TrainedRun(snapshot, self._device).generate(self._count, 0)
+        trained = TrainedRun(snapshot, self._device)
+        generated = trained.generate(self._count, 0, trained.condition.draw(trained, 0))
         return frechet_distance(*_moments(generated, self._features), *self._real)
 
     def run(self, config: Config, row: str, note: Callable[[str], None]) -> dict[str, Any]:
@@ -125,12 +128,17 @@ def bench_quality(
     note: Callable[[str], None],
 ) -> Iterator[dict[str, Any]]:
     """Yields the results so far after each run. The seeds count up from `train.seed`."""
-    config, rows = build_config(settings), chosen("--row", rows, ROWS)
-    if task_for(config).condition:
+    config = build_config(settings)
+    task = task_for(config)
+    usual = ["fastmcl", "plain", "tuned"] if task.has_pretrained_critic else ["fastmcl", "tuned", "textbook"]
+    rows = chosen("--row", rows or usual, ROWS)
+    if task.condition and not task.has_pretrained_critic:
         raise UserError("bench quality needs an unconditional run")
     for row in rows:
         check_batches(row_config(config, row, 0), 1)
-    dataset = load_real_data(config)
+    if settings.get("data.size") == "auto":
+        settings = settings | derive(config, ["data.size"], 1, image_side=typical_side(config.data.path, config.data))
+    dataset = load_real_data(build_config(settings))
     config = build_config(settings, dataset_size=len(dataset))
     race = Race(config, dataset, device, target)
     results = {

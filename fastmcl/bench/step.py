@@ -54,7 +54,8 @@ WITHOUT = "without "
 
 def column_config(config: Config, column: str) -> Config:
     one_head = {"loss.experts": 1, "train.assign_by_label": False}
-    recipe = {"train.recipe": "mcl"} if task_for(config).heads is None else {}
+    task = task_for(config)
+    recipe = {"train.recipe": "mcl"} if task.heads is None and not task.has_pretrained_critic else {}
     changes: dict[str, dict[str, Any]] = {
         "one-head": {**one_head, **recipe, "model.heads": 1},
         "mcl": recipe,
@@ -75,7 +76,8 @@ def variants_for(
         rows = chosen("--row", [*(rows or []), "fastmcl"], ROWS) + [WITHOUT + switch for switch in ABLATED]
         return list(product(chosen("--column", columns or ["mcl"], COLUMNS), rows))
     task = task_for(config)
-    usual = COLUMNS if "train.recipe" in task.family.settings and not task.condition else COLUMNS[:2]
+    is_plain = "train.recipe" in task.family.settings and not (task.condition or task.has_pretrained_critic)
+    usual = COLUMNS if is_plain else COLUMNS[:2]
     return list(product(chosen("--column", columns or usual, COLUMNS), chosen("--row", rows, ROWS)))
 
 

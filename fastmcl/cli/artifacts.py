@@ -16,6 +16,7 @@ Truncation = Annotated[float | None, Option(help="For StyleGAN2: from 1, all the
 Seeds = Annotated[str | None, Option(metavar="3-5,9", help="Each seed names one image, whatever else is asked for.")]
 Latents = Annotated[list[Path] | None, Option(help="A file from --save-latents or from project. Repeatable.")]
 Classes = Annotated[list[str] | None, Option("--class", help="A label or a sub-folder's name. Repeatable.")]
+Heads = Annotated[list[int] | None, Option("--head", help="For cluster heads: a head's number. Repeatable.")]
 Texts = Annotated[list[str] | None, Option("--text", help="A caption. Repeatable.")]
 Inputs = Annotated[Path | None, Option("--input", help="An image, or several, to translate.")]
 
@@ -47,7 +48,7 @@ def sample(
     seed: Annotated[
         int | None, Option(min=0, max=2**63 - 1, help="One seed for all --count samples; by default 0.")
     ] = None,
-    head: Annotated[int | None, Option(help="Keep only the samples whose expert is this head, counted from 0.")] = None,
+    head: Annotated[int | None, Option(help="Only this head's samples, counted from 0.")] = None,
     truncation: Truncation = None,
     classes: Classes = None,
     texts: Texts = None,
@@ -77,6 +78,7 @@ def interpolate(
     frames: Annotated[int | None, Option(help="In the whole loop; by default 50 for each seed or latent.")] = None,
     fps: Annotated[float | None, Option(help="Frames a second; by default 25.")] = None,
     scale: Annotated[int | None, Option(help="Enlarge this many times; by default to 256 pixels or more.")] = None,
+    head: Heads = None,
     truncation: Truncation = None,
     classes: Classes = None,
     texts: Texts = None,
@@ -91,7 +93,9 @@ def interpolate(
 
     options = {"latents": latents, "truncation": truncation, "classes": classes, "texts": texts, "inputs": inputs}
     with _opened(run, device, step) as opened:
-        total = opened.save_interpolation(out, seeds, frames=frames, fps=fps, scale=scale, reverse=reverse, **options)
+        total = opened.save_interpolation(
+            out, seeds, frames=frames, fps=fps, scale=scale, head=head, reverse=reverse, **options
+        )
     terminal.say(f"wrote {total:,} frames {_of(opened.step)}to {out}")
 
 
@@ -105,6 +109,7 @@ def project(
     classes: Annotated[
         list[str] | None, Option("--class", help="Search this class, and not all of them. Repeatable.")
     ] = None,
+    head: Heads = None,
     seed: Seed = 0,
     step: Step = None,
     device: Device = "auto",
@@ -115,7 +120,7 @@ def project(
 
     out = out or Path(f"{images.resolve().stem}-projected.png")
     with _opened(run, device, step) as opened:
-        errors = opened.project(images, out, steps=steps, seed=seed, classes=classes).errors
+        errors = opened.project(images, out, steps=steps, seed=seed, classes=classes, head=head).errors
     spread = "" if len(errors) == 1 else f" on average, from {errors.min():.1f} to {errors.max():.1f}"
     terminal.say(f"the root mean square error is {errors.mean():.1f} levels of 255{spread}")
     terminal.say(f"wrote {out} and {out.with_suffix('.npz' if out.suffix.lower() == '.png' else '.png')}")
@@ -141,4 +146,4 @@ def export(
     *inputs, output = (f"[{', '.join(map(str, ['N', *shape]))}]" for shape in shapes)
     terminal.say(f"wrote {out}: it maps {' and '.join(inputs)} to {output}")
     if opened.classes:
-        terminal.say('the file\'s "classes" lists the names of the class numbers that it takes')
+        terminal.say('the file\'s "classes" names the class of each number that it takes')

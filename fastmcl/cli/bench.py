@@ -69,7 +69,7 @@ def quality(
     data: Annotated[Path | None, Option(help="The dataset; by default the preset's.")] = None,
     width: Width = None,
     assignments: Assignments = None,
-    row: Annotated[list[str] | None, Option(help="Only these of: fastmcl, tuned, textbook. Repeatable.")] = None,
+    row: Annotated[list[str] | None, Option(help="Only these of: fastmcl, plain, tuned, textbook. Repeatable.")] = None,
     seeds: Annotated[int, Option(min=1, max=100, help="How many seeds, from train.seed on.")] = 3,
     device: Device = "auto",
     json_file: JsonFile = None,

@@ -136,7 +136,11 @@ def _times_ours(row: dict[str, Any], ours: dict[str, Any] | None, clock: str) ->
 
 def print_quality(results: dict[str, Any]) -> None:
     settings, rows = results["settings"], results["rows"]
-    titles = {"tuned": "one head, the same settings", "textbook": "one head, textbook settings"}
+    titles = {
+        "plain": "the same recipe in plain PyTorch",
+        "tuned": "one head, the same settings",
+        "textbook": "one head, textbook settings",
+    }
     lines = (
         [
             titles.get(name, name),

@@ -48,7 +48,7 @@ Plugins = Annotated[
     Option("--plugin", metavar="FILE_OR_MODULE", callback=_loaded_plugins, help="Import your own models. Repeatable."),
 ]
 Reading = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="How to read the set, such as data.split=all.")
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="How to read the dataset, such as data.split=all.")
 ]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder, a checkpoint file, or an NVIDIA StyleGAN2 .pkl.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]

@@ -8,10 +8,13 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from fastmcl.cli.options import Assignments, Plugins
+from fastmcl.errors import UserError
 
 
 def train(
-    source: Annotated[str | None, Argument(metavar="[PRESET|FILE.toml]", help="See `fastmcl presets`.")] = None,
+    source: Annotated[
+        str | None, Argument(metavar="[PRESET|FILE.toml]", help="See `fastmcl presets`. With --data alone, quick.")
+    ] = None,
     data: Annotated[str | None, Option(metavar="PATH", help="A folder, an archive or a file of arrays.")] = None,
     target: Annotated[str | None, Option(metavar="PATH", help="For translation: the second domain.")] = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run's new folder; by default under runs/.")] = None,
@@ -22,6 +25,7 @@ def train(
         str | None, Option(metavar="RUN|FILE.pkl", help="Start from another run, or from an NVIDIA StyleGAN2 snapshot.")
     ] = None,
     steps: Annotated[int | None, Option(help="The step to stop at.")] = None,
+    minutes: Annotated[float | None, Option(help="Take as many steps as fit in this time.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the weights, the data's order and the noise.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
     assignments: Assignments = None,
@@ -36,9 +40,12 @@ def train(
     from fastmcl.config.load import parse_assignments
     from fastmcl.distributed.ranks import launched_by_torchrun
 
+    if minutes == 0:
+        raise UserError("--minutes must be above 0")
     flags = {
         "train.init_from": init_from,
         "train.steps": steps,
+        "train.minutes": minutes,
         "train.seed": seed,
         "engine.device": device,
     }

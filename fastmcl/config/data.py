@@ -1,4 +1,4 @@
-"""The settings that say where the set is, and how it is read."""
+"""The settings that say where the dataset is, and how it is read."""
 
 from numbers import Integral
 from typing import Annotated, Any, Literal
@@ -15,7 +15,7 @@ READING_KEYS = (
     "data.format", "data.split", "data.key", "data.label_key", "data.caption_key", "data.range", "data.max_skipped",
     "data.legacy",
 )  # fmt: skip
-"""The settings that say how files become a set. A resume may change them, because it checks the set itself."""
+"""The settings that say how files become a dataset. A resume may change them, because it checks the dataset itself."""
 
 
 def _black_and_white(value: Any) -> Any:
@@ -55,7 +55,7 @@ class DataSettings(Section):
     path: str = ""
     """`--data`: [a folder, an archive, or a file of arrays, parquet rows or CSV points](data.md)."""
     target: str = ""
-    """`--target`: for translation, the second domain's pictures."""
+    """`--target`: for translation, the second domain's images."""
     dataset: Dataset = ""
     """What to make or download when there is no path."""
     size: Size = 32
@@ -64,25 +64,25 @@ class DataSettings(Section):
     channels: int = 3
     """1 for grey, 3 for colour, 4 for colour with [transparency](data.md#transparency)."""
     fit: Fit = "crop"
-    """How a picture of other proportions takes that shape: `crop` keeps its middle, `pad` adds bars, `stretch`
+    """How an image of other proportions takes that shape: `crop` keeps its middle, `pad` adds bars, `stretch`
     distorts it."""
     resample: Resample = "lanczos"
-    """The filter that resizes pictures. `nearest` keeps pixel art sharp."""
+    """The filter that resizes images. `nearest` keeps pixel art sharp."""
     mirror: bool = False
     """Add each image's [left-right mirror image](data.md#mirroring) to the data, so that the generator draws both."""
     stack_channels: bool = False
-    """Read a labelled set as grey, and make each sample of three random pictures, one in each colour channel, as in
+    """Read a labelled dataset as grey, and make each sample of three random images, one in each colour channel, as in
     Stacked MNIST. `eval` then counts the modes."""
     cache: str = ""
     """Folder for decoded and downloaded sets; by default `$FASTMCL_CACHE`, or else `~/.cache/fastmcl`."""
     placement: Literal["auto", "device", "stream"] = "auto"
-    """Hold the set on the device, or stream it from a memory map. "auto" holds it [if room
+    """Hold the dataset on the device, or stream it from a memory map. "auto" holds it [if room
     remains](runs.md#before-step-one)."""
     format: str = "auto"
-    """Which files are the set, in a folder that [holds several kinds](data.md#what-was-taken). All of that kind are
+    """Which files are the dataset, in a folder that [holds several kinds](data.md#what-was-taken). All of that kind are
     joined. Takes `pictures`, `npy-pictures`, `arrays`, `parquet`, `tar`, `zip`, `csv` or a format of your own."""
     split: Literal["train", "validation", "test", "all"] = "train"
-    """Which part to take of a set that is divided."""
+    """Which part to take of a dataset that is divided."""
     key: str = ""
     """The array, column or WebDataset field with the samples. For CSV points, the columns, with commas between."""
     label_key: str = ""
@@ -90,9 +90,9 @@ class DataSettings(Section):
     caption_key: str = ""
     """The array, column or field with the captions."""
     range: PixelRange = "auto"
-    """[`[black, white]`](data.md#pixel-range), for arrays and for pictures of more than 8 bits."""
+    """[`[black, white]`](data.md#pixel-range), for arrays and for images of more than 8 bits."""
     max_skipped: Probability = 0.5
-    """The fraction of a set that may be left out as unreadable, unlabelled or uncaptioned."""
+    """The fraction of a dataset that may be left out as unreadable, unlabelled or uncaptioned."""
     legacy: bool = False
     """Read files [as versions 0.1 and 0.2 did](data.md#runs-from-earlier-versions). Their runs have it on, so that they
     resume on the same data."""

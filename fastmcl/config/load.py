@@ -97,7 +97,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def only_reading(stated: dict[str, Any]) -> dict[str, Any]:
-    """The settings, if all of them say how to read a set."""
+    """The settings, if all of them say how to read a dataset."""
     allowed = (*READING_KEYS, "data.cache")
     if others := [key for key in stated if key not in allowed]:
         raise UserError(f"this command takes only the settings {', '.join(allowed)}; got {others[0]!r}")
@@ -123,23 +123,25 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _absolute(key: str, path: str) -> str:
+def _located(key: str, value: Any, default: Any) -> Any:
+    """With each path absolute. A pretrained network's name stays as it is."""
+    if isinstance(value, list):
+        return [_located(key, item, default) for item in value]
+    if not isinstance(value, str) or value in ("", WITHHELD):
+        return value
+    is_file = value.startswith((".", "~")) or os.path.lexists(re.sub(r"@\d+$", "", value))
+    if key not in PATH_KEYS and (not is_file or value in ("inception", "pixels", default)):
+        return value
     # A hub's cache links a model's weights to a blob, away from the config.json that they need.
-    path = (os.path.realpath if key in PATH_KEYS else os.path.abspath)(os.path.expanduser(path))  # noqa: PTH111
+    path = (os.path.realpath if key in PATH_KEYS else os.path.abspath)(os.path.expanduser(value))  # noqa: PTH111
     if any("\ud800" <= character <= "\udfff" for character in path):
         raise UserError(f"{key} must be a UTF-8 path, to be kept in config.toml; got {path!r}")
     return path
 
 
-def _is_local_network(name: str, default: str) -> bool:
-    if name in ("inception", "pixels", default):
-        return False
-    return name.startswith((".", "~")) or os.path.lexists(re.sub(r"@\d+$", "", name))
-
-
 def _tables(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Paths become absolute, so that a run can be resumed from anywhere."""
-    known, names_or_paths, checked = defaults(), keys_marked(NAME_OR_PATH), {}
+    known, naming_files, checked = defaults(), PATH_KEYS + keys_marked(NAME_OR_PATH), {}
     for key, given in settings.items():
         if key.startswith(OPTIONS):
             if not re.fullmatch(r"\w+", option := key.removeprefix(OPTIONS), re.ASCII):
@@ -147,10 +149,7 @@ def _tables(settings: Mapping[str, Any]) -> dict[str, Any]:
         elif key not in known:
             same_name = [other for other in known if other.split(".")[1] == key.split(".")[-1]]
             raise UserError(f"there is no setting {key!r}; the nearest is {nearest(key, same_name or known)!r}")
-        checked[key] = value = _plain(given)
-        is_text = isinstance(value, str) and value not in ("", WITHHELD)
-        if is_text and (key in PATH_KEYS or (key in names_or_paths and _is_local_network(value, known[key]))):
-            checked[key] = _absolute(key, value)
+        checked[key] = _located(key, _plain(given), known[key]) if key in naming_files else _plain(given)
     return nested(checked)
 
 

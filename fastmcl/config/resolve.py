@@ -11,10 +11,20 @@ import torch
 from fastmcl.config.data import height_and_width
 from fastmcl.config.load import read_settings, validate, with_settings
 from fastmcl.config.schema import Config, NetworkSettings
-from fastmcl.device import check_triton, fast_precision, has_triton, is_cpu, is_cuda, is_triton_gpu, missing_toolchain
+from fastmcl.device import (
+    check_triton,
+    choose_device,
+    fast_precision,
+    has_triton,
+    is_cpu,
+    is_cuda,
+    is_triton_gpu,
+    missing_toolchain,
+)
 from fastmcl.engine.config import EngineConfig
 from fastmcl.errors import UserError
 from fastmcl.loss.backend import uses_triton
+from fastmcl.loss.config import MAX_HEADS
 
 if TYPE_CHECKING:
     from fastmcl.models.registry import Family
@@ -22,8 +32,14 @@ if TYPE_CHECKING:
 LARGE_DATASET = 10_000
 DERIVABLE_KEYS = (
     "train.batch", "train.latent_batch", "penalty.r1", "train.ema", "loss.tau", "loss.experts",
-    "optimizer.orthogonalise", "optimizer.lr", "optimizer.beta1",
+    "optimizer.orthogonalise", "optimizer.lr", "optimizer.beta1", "data.size", "model.heads", "model.width",
+    "train.steps", "schedule.steps", "train.log_every", "train.sample_every", "train.checkpoint_every",
 )  # fmt: skip
+SIDES = (16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256)
+"""What `data.size = "auto"` chooses from. A CPU stops at `CPU_SIDE`."""
+CPU_SIDE = 64
+MOST_CLUSTERS = 128
+AUTO_SAMPLE_GRIDS = 8
 ABLATED = (
     "triton_norm", "triton_adam", "joint_batch", "pad_channels", "sub_pixel",
     "batch_orthogonal", "triton_filter", "batch_styles",
@@ -41,10 +57,43 @@ def without_auto(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in auto}
 
 
-def derive(config: Config, auto: Collection[str], ranks: int, dataset_size: int = LARGE_DATASET) -> dict[str, Any]:
-    """The values of the settings `auto`, from the config's others. The batch, R1 and EMA follow StyleGAN2-ADA."""
+def derive(
+    config: Config,
+    auto: Collection[str],
+    ranks: int,
+    dataset_size: int = LARGE_DATASET,
+    classes: int = 0,
+    image_side: int = SIDES[-1],
+) -> dict[str, Any]:
+    """The values of the settings `auto`, from the config's others. `image_side` is the typical image's shorter one."""
+    derived = _for_the_machine(config, image_side) if {"data.size", "model.width"} & set(auto) else {}
+    # About 30 images a head, so that its cluster is one kind of image and still has variety to learn.
+    clusters = min(max(2 ** round(math.log2(max(dataset_size / 30, 1))), 2), MOST_CLUSTERS)
+    derived["model.heads"] = max(clusters, classes) if classes <= MAX_HEADS else clusters
+    config = with_settings(config, {key: derived[key] for key in auto if key in derived})
+    steps = config.train.steps  # A timed run's is a placeholder until it has been timed.
+    period = max(50, math.ceil(steps / AUTO_SAMPLE_GRIDS))
+    derived |= {"train.steps": steps, "schedule.steps": steps, "train.log_every": min(max(steps // 40, 10), 100)}
+    derived |= {"train.sample_every": period, "train.checkpoint_every": period}
+    derived |= _optimisation(config, auto, ranks, dataset_size)
+    return {key: derived[key] for key in auto}
+
+
+def _for_the_machine(config: Config, image_side: int) -> dict[str, Any]:
+    on_gpu = is_cuda(choose_device(config.engine.device))
+    largest = min(image_side, SIDES[-1] if on_gpu else CPU_SIDE)
+    return {
+        "data.size": max(side for side in SIDES if side <= max(largest, SIDES[0])),
+        "model.width": 64 if on_gpu else 16,
+    }
+
+
+def _optimisation(config: Config, auto: Collection[str], ranks: int, dataset_size: int) -> dict[str, Any]:
+    """The batch, R1 and EMA follow StyleGAN2-ADA."""
     pixels, batch = math.prod(height_and_width(config.data.size)), config.train.batch
-    if "train.batch" in auto:
+    if "train.batch" in auto and config.critic.backbone:  # Its gradients are clean, so more steps beat larger ones.
+        batch = ranks * max(8, 32 // ranks if is_cuda(choose_device(config.engine.device)) else 0)
+    elif "train.batch" in auto:
         batch = ranks * max(1, min(4096 // math.isqrt(pixels), 32, 64 // ranks))
     half_life = 10_000 * batch / 32  # In images.
     # DCGAN's layers widen with its width and its size, and an update's effect grows with the root of that.
@@ -54,7 +103,7 @@ def derive(config: Config, auto: Collection[str], ranks: int, dataset_size: int 
         layers = "none" if dataset_size < LARGE_DATASET else "hidden" if config.data.channels == 1 else "all"
     narrow_lr = 3e-3 if layers == "none" else 5e-3
     heads_compete = config.train.recipe != "gman" and not config.train.assign_by_label
-    derived = {
+    return {
         "optimizer.orthogonalise": layers,
         "optimizer.beta1": 0.0 if layers == "all" else 0.5,
         "optimizer.lr": float(f"{narrow_lr / math.sqrt(widening):.3g}"),
@@ -65,18 +114,24 @@ def derive(config: Config, auto: Collection[str], ranks: int, dataset_size: int 
         "penalty.r1": float(f"{0.0002 * pixels / batch:.4g}"),
         "train.ema": round(0.5 ** (batch / half_life), 6),
     }
-    return {key: derived[key] for key in auto}
 
 
-def resolve(config: Config, auto: Collection[str], ranks: int, dataset_size: int = LARGE_DATASET) -> Config:
+def resolve(
+    config: Config, auto: Collection[str], ranks: int, dataset_size: int = LARGE_DATASET, **facts: int
+) -> Config:
     """Without the dataset's size this is a forecast, by which a mistake can be refused before the data is read."""
-    return with_settings(config, derive(config, auto, ranks, dataset_size))
+    return with_settings(config, derive(config, auto, ranks, dataset_size, **facts))
 
 
 def awaiting_dataset(config: Config, auto: Collection[str], ranks: int) -> tuple[str, ...]:
     """Those of `auto` whose forecast a small dataset would change."""
     small, large = derive(config, auto, ranks, 1), derive(config, auto, ranks)
     return tuple(key for key in auto if small[key] != large[key])
+
+
+def awaiting_timing(auto: Collection[str]) -> tuple[str, ...]:
+    """Those of `auto` that follow from the steps which fit in `train.minutes`."""
+    return tuple(key for key in auto if "train.steps" in auto and key.endswith((".steps", "_every")))
 
 
 def build_config(settings: Mapping[str, Any], ranks: int = 1, dataset_size: int = LARGE_DATASET) -> Config:

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field
 
 from fastmcl.config.data import DataSettings
 from fastmcl.config.values import (
+    NAME_OR_PATH,
     Adjustable,
     Count,
     Decay,
@@ -28,7 +29,7 @@ from fastmcl.registry import Registry
 
 class ModelSettings(Section):
     kind: str = "dcgan"
-    """`mlp` (points), `image-mlp`, `dcgan`, `stylegan2`, `drit`, `stackgan`, or [a name that you have
+    """`mlp` (points), `image-mlp`, `dcgan`, `light`, `stylegan2`, `drit`, `stackgan`, or [a name that you have
     registered](api.md#your-own-networks)."""
     heads: Annotated[int, Field(ge=1, le=MAX_HEADS)] = 10
     """M, up to 256: the discriminator's heads, or GMAN's separate discriminators."""
@@ -55,11 +56,21 @@ class ModelSettings(Section):
     """A table of numbers, text, booleans and lists of them, which your own model gets as `spec.options`."""
 
 
+class CriticSettings(Section):
+    backbone: Annotated[str | list[str], NAME_OR_PATH] = ""
+    """The frozen, [pretrained network](quick.md#the-critic) that the critic looks through, or a list of them. Each is a
+    timm model on the Hub, or its folder or `.safetensors` file, and may end in `@SIDE`."""
+
+    @property
+    def backbones(self) -> list[str]:
+        return [name for name in ([self.backbone] if isinstance(self.backbone, str) else self.backbone) if name]
+
+
 class LossSettings(Section):
     """`backend`, and the fields of `LossConfig`."""
 
     backend: Backend = "auto"
-    """The Triton kernels, or the PyTorch reference. "auto" takes the kernels on a card that can run them."""
+    """The Triton kernels, or the PyTorch reference. "auto" takes the kernels on a GPU that can run them."""
     kind: Kind = LossConfig.kind
     """The adversarial loss. [loss.md](loss.md#definition) defines it and the terms below."""
     experts: Count = LossConfig.experts
@@ -103,6 +114,8 @@ class PenaltySettings(Section):
     """Steps between path-length penalties."""
     mode_seeking: Adjustable[Weight] = 0.0
     """Weight of [MSGAN's term](conditional.md), in a conditional run."""
+    code: Weight = 0.0
+    """With cluster heads, weight of the distance from a sample's features to [its code](quick.md#heads)."""
 
 
 class AugmentSettings(Section):
@@ -163,6 +176,8 @@ class NetworkSettings(Section):
     """For a side without a rate of its own, its multiple of `optimizer.lr`."""
     weight_decay: Weight = 0.0
     """An L2 term in Adam's gradient."""
+    orthogonalise: bool = True
+    """Whether `optimizer.orthogonalise` applies to this side."""
     clip_norm: Weight = 0.0
     """Gradient clipping: the largest norm of this side's whole gradient; 0 never clips."""
     lr_schedule: Adjustable[Literal["constant", "linear", "cosine"]] = "constant"
@@ -177,10 +192,12 @@ class NetworkSettings(Section):
 
 class TrainSettings(Section):
     recipe: str = "mcl"
-    """`mcl`, one discriminator with M heads; `gman`, M separate ones; or [a task that you have
+    """`mcl`, one discriminator with M heads; `gman`, M separate ones; [`clusters`](quick.md); or [a task that you have
     registered](api.md#your-own-task)."""
     steps: Count = 50_000
     """`--steps`: the step to stop at."""
+    minutes: Weight = 0.0
+    """`--minutes`: [take the steps that fit](training.md#a-time-limit) in this time."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """`--seed`: of the first weights, the data's order and the noise."""
     batch: Count = 64
@@ -208,7 +225,7 @@ class TrainSettings(Section):
     log_every: Count = 100
     """Steps between lines of `metrics.jsonl`."""
     sample_every: Count = 2000
-    """Steps between sample sheets."""
+    """Steps between sample grids."""
     checkpoint_every: Count = 5000
     """Steps between checkpoints."""
     keep_checkpoints: Count = 3
@@ -270,6 +287,7 @@ class Config(Section):
 
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
+    critic: CriticSettings = CriticSettings()
     loss: LossSettings = LossSettings()
     penalty: PenaltySettings = PenaltySettings()
     augment: AugmentSettings = AugmentSettings()
@@ -300,7 +318,8 @@ def register_settings(name: str) -> Callable[[SectionType], SectionType]:
     def register(section: SectionType) -> SectionType:
         if name in Config.model_fields or hasattr(Config, name) or not name.isidentifier():
             raise UserError(f"a section needs a name of its own, of letters, digits and underscores; got {name!r}")
-        if required := [key for key, field in section.model_fields.items() if field.is_required()]:
+        declared: type[Section] = section
+        if required := [key for key, field in declared.model_fields.items() if field.is_required()]:
             raise UserError(f"{name}.{required[0]} needs a default")
         SECTIONS.add(name, section, section.__module__)
         return section

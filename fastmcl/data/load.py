@@ -7,6 +7,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -19,6 +20,7 @@ from fastmcl.data.arrays import read_npy, slices, write_points
 from fastmcl.data.builtin import downloaded, is_ring, ring_points, stacked
 from fastmcl.data.cache import array_digest, cache_folder, cache_key, made_once, mapped_digest, remember_digest
 from fastmcl.data.dataset import Dataset
+from fastmcl.data.images.decode import image_shape
 from fastmcl.data.images.resize import ResizeSpec, has_stray_hidden_colour
 from fastmcl.data.images.value_range import BYTES
 from fastmcl.data.labels import Labels
@@ -33,6 +35,7 @@ from fastmcl.files import explaining
 
 DECODER_VERSION = 3
 """Raise it whenever the same files would decode to other pixels."""
+MEASURED_IMAGES = 64
 
 
 def load_dataset(
@@ -289,6 +292,19 @@ def _located(path: str | Path, settings: DataSettings) -> Path:
     named = Path(path)
     in_cache = _stored_datasets(settings).joinpath(*named.parts[-2:])
     return in_cache if _came_from_python(named) and in_cache.exists() else named
+
+
+def typical_side(given: Any, settings: DataSettings) -> int:
+    """The median shorter side of some of the images in a path, or in data that is given in Python."""
+    if isinstance(given, str):
+        given = _located(given, settings) if given else downloaded(settings.dataset, cache_folder(settings.cache))
+    reader = open_reader(given, settings) if isinstance(given, Path) else TorchReader(given, settings)
+    sides, step = [], max(1, len(reader) // MEASURED_IMAGES) if reader.is_random_access else 1
+    with closing(item for item in reader.items()) as items:
+        for item in itertools.islice(items, 0, step * MEASURED_IMAGES, step):
+            with suppress(OSError), item.opened() as source:
+                sides.append(min(image_shape(source)[:2]))
+    return int(np.median(sides or [0]))
 
 
 def check_paths(settings: DataSettings) -> None:

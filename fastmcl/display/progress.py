@@ -74,7 +74,7 @@ class Display(Callback):
         self._in_command, self.showed_error = in_command, False
         self._hidden: set[str] = set()
         self._scores = ""
-        self._decoding = terminal.Counter("decoding")
+        self._counters: dict[str, terminal.Counter] = {}
         self._spinner: Spinner | None = None
         self._step = self._total = 0
         self._record: dict[str, Any] = {}
@@ -86,7 +86,8 @@ class Display(Callback):
 
     @_unfailing
     def _close(self) -> None:
-        self._decoding.close()
+        for counter in self._counters.values():
+            counter.close()
         self._live.stop()
 
     @_unfailing
@@ -136,9 +137,14 @@ class Display(Callback):
     def on_warning(self, text: str) -> None:
         terminal.warn(text)
 
-    @_unfailing
     def on_decoding(self, done: int, total: int) -> None:
-        self._decoding(done, total)
+        self.on_progress("decoding", done, total)
+
+    @_unfailing
+    def on_progress(self, activity: str, done: int, total: int) -> None:
+        if activity not in self._counters:
+            self._counters[activity] = terminal.Counter(activity)
+        self._counters[activity](done, total)
 
     @_unfailing
     def on_busy(self, activity: str) -> None:

@@ -161,7 +161,7 @@ class Engine:
                 self._step, self._tally.finite_steps, self._tally.sums, self._averages, self.recipe.average_ramp
             )
 
-    def _shared_pass(self) -> Tensor | None:
+    def _shared_pass(self) -> Tensor | list[Tensor] | None:
         if self.recipe.shared is None or self._shared_forward is None:
             return None
         drawn = self.recipe.shared.draw(self._step)

@@ -60,7 +60,7 @@ class SharedPass:
 
     network: str
     draw: Callable[[Tensor], list[Tensor]]
-    forward: Callable[..., Tensor]
+    forward: Callable[..., Tensor | list[Tensor]]
     """From what was drawn."""
 
 
@@ -90,18 +90,21 @@ class Recipe:
     shared: SharedPass | None = None
     average_ramp: int = 9
     """Until it reaches its decay's, an average's window is the steps so far divided by this."""
+    schedule_steps: Tensor | None = None
+    """The schedules' length. On the device, it can be set after the step has been compiled and timed."""
 
     @property
     def cycle(self) -> int:
         """After this many steps the phases repeat."""
         return math.lcm(*(phase.period for phase in self.phases))
 
-    def inputs(self, phase: Phase, step: Tensor, shared_output: Tensor | None) -> list[Tensor]:
+    def inputs(self, phase: Phase, step: Tensor, shared_output: Tensor | list[Tensor] | None) -> list[Tensor]:
         """What the phase's loss takes after the step."""
         if not phase.reuses:
             return phase.draw(step)
         assert self.shared is not None and shared_output is not None
-        return [shared_output if self.shared.network in phase.updates else shared_output.detach(), *phase.draw(step)]
+        outputs = [shared_output] if isinstance(shared_output, Tensor) else shared_output
+        return [*(x if self.shared.network in phase.updates else x.detach() for x in outputs), *phase.draw(step)]
 
     def due(self, step: int) -> tuple[Phase, ...]:
         return tuple(phase for phase in self.phases if step % phase.period == 0)

@@ -19,7 +19,7 @@ from fastmcl.data.dataset import Dataset
 from fastmcl.data.load import load_dataset, store_dataset
 from fastmcl.data.readers.detect import open_reader
 from fastmcl.errors import UserError
-from fastmcl.evaluation.features import Features, load_features, weights_digest
+from fastmcl.evaluation.features import Features, load_features
 from fastmcl.evaluation.kept_scores import KeptScores, keep, last_log, owning_run
 from fastmcl.evaluation.memorising import MOST_SEARCHED, memorising
 from fastmcl.evaluation.perceptual import LPIPS_CHOICES, lpips_diversity
@@ -38,6 +38,7 @@ from fastmcl.evaluation.summary import SavedStatistics, read_statistics
 from fastmcl.files import write_atomically
 from fastmcl.inference.arguments import QUIET, Feedback, optional_path, user_path, whole_number
 from fastmcl.inference.generator import TrainedRun
+from fastmcl.pretrained import weights_digest
 from fastmcl.runs.outputs import check_output
 from fastmcl.tasks.conditions import Pick, class_numbers
 from fastmcl.tasks.real_data import load_real_data, shapes_of

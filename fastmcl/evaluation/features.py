@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from fastmcl.device import is_out_of_memory
 from fastmcl.errors import UserError
 from fastmcl.evaluation.pixels import colour_images, pixel_rows
+from fastmcl.pretrained import loading, name_and_side, weights_digest
 
 STANDARD_WEIGHTS_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
@@ -106,34 +105,13 @@ def _open(source: str, side: int | None) -> tuple[Any, Network, bool]:
     return *_inception(path), standard
 
 
-def weights_digest(network: torch.nn.Module, prefix: str = "") -> str:
-    digest = hashlib.sha256(prefix.encode())
-    for tensor in network.state_dict().values():
-        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-@contextmanager
-def loading(what: str, remedy: str) -> Iterator[None]:
-    """Explains a failure to load a pretrained network."""
-    try:
-        yield
-    except ImportError as error:
-        raise UserError(f"{what} need the package {error.name}: install fastmcl's extra [eval]") from error
-    except Exception as error:  # Each library passes on whatever the network or a file raises.
-        if isinstance(error, UserError) or is_out_of_memory(error):
-            raise
-        raise UserError(f"cannot load {what} ({' '.join(str(error).split())[:300]}). {remedy}") from error
-
-
 def load_features(name: str, device: torch.device) -> Features:
     """`name` may end in @SIDE, to run a timm or DINOv2 model at another size than it was trained on."""
     if name == "pixels":
         return Features(name)
-    source, _, suffix = name.rpartition("@")
-    source, side = (source, int(suffix)) if source and suffix.isdecimal() else (name, None)
-    if side is not None and (source in ("inception", "pixels") or source.endswith(".pth") or not 14 <= side <= 1024):
-        raise UserError(f"in {name}, @SIDE must be from 14 to 1024, and goes with a timm or DINOv2 model only")
+    source, side = name_and_side(name)
+    if side is not None and (source in ("inception", "pixels") or source.endswith(".pth")):
+        raise UserError(f"in {name}, @SIDE goes with a timm or DINOv2 model only")
     remedy = "For an offline node, run `hf download NAME --local-dir FOLDER` elsewhere and give FOLDER"
     if source == "inception":
         remedy = f"On a machine with a network, download {STANDARD_WEIGHTS_URL} and give its path"

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from fastmcl.data.report import Progress
-from fastmcl.evaluation.features import loading
 from fastmcl.evaluation.pixels import colour_images
+from fastmcl.pretrained import loading
 
 LPIPS_CHOICES = ("alex", "vgg", "off")
 ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"

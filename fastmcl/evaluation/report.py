@@ -213,7 +213,7 @@ def _samples(run: _Run) -> str:
     grids = sorted(run.folder.samples.glob(f"step-{'[0-9]' * 10}.png"))
     chosen = [grids[i] for i in np.linspace(0, len(grids) - 1, min(GRIDS_OVER_TIME, len(grids))).astype(int)]
     captioned = {f"step {int(path.stem.removeprefix('step-')):,}": path for path in chosen}
-    if (real := run.folder.real_sheet).exists():
+    if (real := run.folder.real_grid).exists():
         captioned["real data"] = real
     with explaining("read", run.folder.samples):
         return _figures(_figure(caption, path.read_bytes(), "grid") for caption, path in captioned.items())

@@ -207,7 +207,9 @@ class Scorer:
 
         def more(numbers: list[int]) -> tuple[list[int], Iterable[np.ndarray]]:
             values = condition.parse(trained, {"classes": [names[number] for number in numbers]}).values
-            return [ENOUGH] * len(numbers), trained.generate(ENOUGH * len(numbers), self._seed, picker(values, ENOUGH))
+            return [ENOUGH] * len(numbers), trained.generate(
+                ENOUGH * len(numbers), self._seed, condition.picker(values, ENOUGH, self._seed)
+            )
 
         return Classed(names, condition.classes_of(trained, pick(np.arange(min(self._count, MOST_CLUSTERED)))), more)
 

@@ -61,8 +61,11 @@ def _traced(trained: TrainedRun) -> torch.export.ExportedProgram:
 
 
 def _class_names(trained: TrainedRun) -> dict[str, str]:
-    """The file takes classes by number, and this list says which has which."""
-    return {"classes": json.dumps(trained.shapes.classes)} if trained.shapes.classes else {}
+    """The file takes classes, or heads, by number, and this list gives each number's class."""
+    names, condition = trained.shapes.classes, trained.condition
+    if not names or (choices := condition.choices(trained)) is None:
+        return {}
+    return {"classes": json.dumps([names[number] for number in condition.classes_of(trained, choices)])}
 
 
 def _pt2(trained: TrainedRun) -> bytes:

@@ -22,10 +22,12 @@ def _stops(request: SampleRequest) -> list[Latent]:
     count = max(len(latents), len(given.values))
     if not {len(latents), len(given.values)} <= {1, count}:
         raise UserError(
-            f"give one class, text or input for the whole walk, or one for each of its {len(latents):,} latents; "
+            f"give one class, head, text or input for the whole walk, or one for each of its {len(latents):,} latents; "
             f"got {len(given.values):,}"
         )
-    return [latents[i % len(latents)]._replace(condition=given.values[i % len(given.values)]) for i in range(count)]
+    return [
+        request.with_condition(latents[i % len(latents)], given.values[i % len(given.values)]) for i in range(count)
+    ]
 
 
 def _second_derivatives(values: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from fastmcl.inference.latent_files import Source, listed_sources, read_latents
 from fastmcl.inference.latents import Latent, as_latents, draw
 from fastmcl.inference.seeds import MOST_LATENTS, Seeds, listed_seeds, noise_of_seeds
 from fastmcl.runs.host_memory import require_memory
-from fastmcl.tasks.conditions import FLAGS, Condition, Given, Pick, check_options, picker
+from fastmcl.tasks.conditions import FLAGS, Condition, Given, Pick, check_options
 
 DRAWS_PER_HEAD_SAMPLE = 100
 """How many times its even share of the draws a head gets before the search for its samples gives up."""
@@ -62,7 +62,7 @@ def _of_head(trained: TrainedRun, head: int, count: int, seed: int, pick: Pick |
     if trained.is_snapshot:
         raise UserError(f"--head needs a checkpoint, and of step {trained.step} only the generator was kept")
     if trained.heads is None:
-        raise UserError("--head needs a run with heads, and this one has separate discriminators")
+        raise UserError("--head needs a run with several heads, and this one has one, or separate discriminators")
     if head not in range(trained.heads):
         raise UserError(f"--head must be from 0 to {trained.heads - 1}; got {head}")
     found = drawn = 0
@@ -119,6 +119,10 @@ class SampleRequest:
             for seed, noise in zip(self._seeds, noise_of_seeds(self._seeds, trained.noise_size), strict=True)
         ]
 
+    def with_condition(self, latent: Latent, value: np.ndarray) -> Latent:
+        (condition,) = self.trained.condition.for_samples(np.array([value]), np.array([latent.seed or 0]))
+        return latent._replace(condition=condition)
+
     def _of_latents(self, latents: list[Latent], given: Given | None) -> SampleStream:
         return SampleStream(self.trained, map(Batch, draw(self.trained, latents)), len(latents), given, latents)
 
@@ -127,7 +131,7 @@ class SampleRequest:
         latents, given = self.latents(), self.conditions()
         _check_total(len(latents) * (1 if given is None else len(given.values)))
         if given is not None:
-            latents = [latent._replace(condition=value) for value in given.values for latent in latents]
+            latents = [self.with_condition(latent, value) for value in given.values for latent in latents]
         return self._of_latents(latents, given)
 
     def random(self, count: int, seed: int, head: int | None, keep_latents: bool) -> SampleStream:
@@ -136,7 +140,7 @@ class SampleRequest:
         if given is None:
             pick, total = trained.condition.draw(trained, seed), count
         else:
-            pick, total = picker(given.values, count), count * len(given.values)
+            pick, total = trained.condition.picker(given.values, count, seed), count * len(given.values)
         if head is not None and total > count:
             raise UserError("--head takes one class, text or input at a time")
         batches = trained.batches(total, seed, pick) if head is None else _of_head(trained, head, total, seed, pick)

@@ -74,6 +74,15 @@ def grid_by_condition(images: np.ndarray, conditions: np.ndarray) -> bytes:
     return png(grid(rows.reshape(-1, *images.shape[1:]), rows.shape[1]))
 
 
+def grid_by_head(real: np.ndarray, generated: np.ndarray, captions: list[str]) -> bytes:
+    """Both are `[M, count, H, W, C]`. Each head has a block: its real images, a gap, its generated ones, a caption."""
+    gap = np.full((real.shape[2], 4, real.shape[4]), 255, np.uint8)
+    pairs = zip(real, generated, strict=True)
+    blocks = np.stack([np.concatenate([*ours, gap, *theirs, gap, gap, gap], 1) for ours, theirs in pairs])
+    label = _Labeller((blocks.shape[3], *blocks.shape[1:3]), 1, SMALLEST_FONT + 2)
+    return png(grid(np.stack([*map(label, blocks, captions)]), math.ceil(math.sqrt(len(blocks)) / 2)))
+
+
 def preview_count(shape: tuple[int, ...]) -> int:
     """How many samples a run's own grids show."""
     pixels = math.prod(shape[1:])
@@ -109,13 +118,13 @@ def check_destination(out: Path, count: int, shape: tuple[int, ...]) -> None:
 class _Labeller:
     """Puts a seed under an image, on a cell that is wide enough for the longest."""
 
-    def __init__(self, shape: tuple[int, ...], digits: int) -> None:
+    def __init__(self, shape: tuple[int, ...], digits: int, size: int = 0) -> None:
         channels, height, width = shape
-        size = max(SMALLEST_FONT, width // 16)
+        size = size or max(SMALLEST_FONT, width // 16)
         self._font = ImageFont.load_default(size)
         self.shape = channels, height + size + 2, max(width, int(self._font.getlength("0" * digits)) + 4)
 
-    def __call__(self, image: np.ndarray, seed: int | None = None) -> np.ndarray:
+    def __call__(self, image: np.ndarray, seed: int | str | None = None) -> np.ndarray:
         (channels, height, width), (top, inner, _) = self.shape, image.shape
         strip = Image.new("L", (width, height - top), 255)
         if seed is not None:

@@ -104,7 +104,7 @@ class Discriminator(nn.Module):
         return features * (1 + self.class_gains(classes)).to(features.dtype)
 
 
-def _discriminator(spec: ModelSpec) -> nn.Module:
+def build_discriminator(spec: ModelSpec) -> nn.Module:
     model, (channels, height, width) = spec.config.model, spec.shape
     batch_norm = model.batch_norm and not model.spectral_norm
     return Discriminator((height, width), channels, model.width, batch_norm, spec.classes, model.first_bias)
@@ -115,7 +115,7 @@ def _discriminator(spec: ModelSpec) -> nn.Module:
     sizes=GridSizes(16, 256),
     settings=("engine.sub_pixel", "model.conditional", "model.spectral_norm", "penalty.generator_lcnn", "train.recipe"),
     tuned=True,
-    discriminator=_discriminator,
+    discriminator=build_discriminator,
     inherited=("model.latent", "model.last_bias"),  # The small presets differ in these.
 )
 def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
@@ -124,4 +124,4 @@ def build(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
     generator = Generator(
         spec.latent, (height, width), channels, model.width, spec.classes, learned_code, model.last_bias
     )
-    return generator, _discriminator(spec)
+    return generator, build_discriminator(spec)

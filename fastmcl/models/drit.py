@@ -11,7 +11,7 @@ from fastmcl.models.registry import ModelSpec, register_model
 
 MOST_SCALES = 3
 CONTENT_STRIDE = 4
-"""A picture comes back at its own size if its sides are multiples of this."""
+"""An image comes back at its own size if its sides are multiples of this."""
 
 
 def _instance_norm(channels: int) -> nn.Module:

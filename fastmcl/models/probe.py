@@ -49,7 +49,7 @@ def _output(network: nn.Module, who: str, first: Tensor, spec: ModelSpec) -> Ten
 
 
 def _check_new(networks: nn.Module, name: str) -> None:
-    """Sheets and scores load the averaged weights into a second build, which must not be the one in training."""
+    """Sample grids and scores load the averaged weights into a second build, which must not be the one in training."""
     layers = [layer for layer in networks.modules() if [*layer.parameters(False), *layer.buffers(False)]]
     if any(layer in _built for layer in layers):
         raise UserError(

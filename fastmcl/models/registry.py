@@ -114,10 +114,11 @@ class Family:
             sizes = ", ".join(map(str, self.sizes))
             raise UserError(f"data.size must be one of {sizes} for {self.name}{only_squares}; {got}")
 
-    def check(self, config: Config) -> None:
+    def check(self, config: Config, also: Collection[str] = ()) -> None:
+        """`also` names settings that the task honours whatever the family."""
         self._check_size(*height_and_width(config.data.size))
         for setting, in_use in OPTIONAL_SETTINGS.items():
-            if in_use(config) and setting not in self.settings:
+            if in_use(config) and setting not in (*self.settings, *also):
                 able = sorted(name for name, family in FAMILIES.entries().items() if setting in family.settings)
                 shown = f'{setting} = "{config.train.recipe}"' if setting == "train.recipe" else setting
                 kinds = f"model.kind to be one of {', '.join(able)}" if able else "a model of your own"

@@ -12,7 +12,7 @@ SMALL_SET = 5000
 
 
 def ranking_score(scores: dict[str, Any]) -> str:
-    """The score by which the lowest is the best: KID for a small set of images, and else the Fréchet distance."""
+    """The score by which the lowest is the best: KID for a small dataset of images, and else the Fréchet distance."""
     if "kernel_distance" not in scores:
         return "distance"
     fewest = min(scores["method"][count] for count in ("generated_count", "real_count"))

@@ -63,7 +63,7 @@ class Checkpoint:
     config: Config
     shapes: Shapes
     data: str
-    """The training set's fingerprint."""
+    """The training dataset's fingerprint."""
     made_on: dict[str, Any]
     """What a bit-exact resume needs to find again: the device type, the rank count and so on."""
     tensors: dict[str, Tensor]
@@ -76,6 +76,8 @@ class Checkpoint:
     """The settings that resumes changed before this step."""
     head_classes: list[str] = field(default_factory=list)
     """With `train.assign_by_label`, the name of each head's class."""
+    pretrained: dict[str, str] = field(default_factory=dict)
+    """The digest of each frozen network's weights, by the setting that names it."""
 
     def non_finite(self) -> str | None:
         """The name of a tensor that holds a NaN or an infinity."""
@@ -103,6 +105,7 @@ class Checkpoint:
             "scores": self.scores,
             "class_counts": self.class_counts,
             "head_classes": self.head_classes,
+            "pretrained": self.pretrained,
             "started_by": self.started_by,
             "changes": [*map(asdict, self.changes)],
         }
@@ -137,6 +140,7 @@ class Checkpoint:
             scores=header["scores"],
             class_counts=header["class_counts"],
             head_classes=header["head_classes"],
+            pretrained=header["pretrained"],
             started_by=header["started_by"],
             changes=[Change(**change) for change in header["changes"]],
         )

@@ -51,7 +51,7 @@ class RunFolder:
         self.changes_file = path / "changes.jsonl"
         self.best_checkpoint = path / "best.safetensors"
         self.samples = path / "samples"
-        self.real_sheet = path / "real.png"
+        self.real_grid = path / "real.png"
         self._checkpoints, self._snapshots = path / "checkpoints", path / "snapshots"
         self._lock_file, self._saved_mark = path / ".lock", path / ".saved"
 
@@ -89,7 +89,7 @@ class RunFolder:
         """Whether fastmcl made this folder. A config.toml alone could be anyone's."""
         if self.checkpoints():
             return True
-        return (self._lock_file.exists() or self.real_sheet.exists()) and self._has_own_config()
+        return (self._lock_file.exists() or self.real_grid.exists()) and self._has_own_config()
 
     def _has_own_config(self, verbatim: bool = False) -> bool:
         """Whether config.toml states every kind of setting, as a run's does and, if `verbatim`, nothing besides."""

@@ -23,7 +23,7 @@ def migrated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def migrated_header(header: dict[str, Any]) -> dict[str, Any]:
     """With the entries that formats 1 and 2 lack, at the values that describe their runs."""
     shapes = {"centre": [], "scale": [], "float64": False} | header["shapes"]
-    earlier = {"started_by": "0.1.0", "changes": [], "head_classes": []}
+    earlier = {"started_by": "0.1.0", "changes": [], "head_classes": [], "pretrained": {}}
     class_counts = header.get("class_counts") or [1] * len(shapes["classes"])
     return earlier | header | {"shapes": shapes, "class_counts": class_counts}
 

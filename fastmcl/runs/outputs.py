@@ -73,14 +73,14 @@ def _check_not_kept(out: Path) -> None:
 
 
 def _check_not_in_set(out: Path, folder: Path) -> None:
-    """A file added to a set changes it, and its runs could no longer be resumed."""
+    """A file added to a dataset changes it, and its runs could no longer be resumed."""
     is_results = out.suffix.lower() == ".json" and out.name.lower() != "dataset.json" and not out.exists()
     if is_results or out.suffix.lower() in NEVER_DATA:
         return
     for spelling in _spellings(out):
         if spelling.is_relative_to(folder):
             if any(run.path.is_relative_to(folder) for run in _runs_above(spelling)):
-                return  # A run's folder is no part of the set around it.
+                return  # A run's folder is no part of the dataset around it.
             raise UserError(f"{out} lies in {folder}, which is an input; write outside it")
     if out.is_file() and (name := next((file for file in _files_in(folder) if _same_file(out, file)), None)):
         raise UserError(f"{out} would overwrite the data itself: it is {name}; write somewhere else")
@@ -125,7 +125,8 @@ def run_inputs(path: Path, config: Config | None = None) -> list[Input]:
                 stated.append(read_settings(run.config_file))
     for settings in stated:
         named = (settings.get(key) for key in (*NAMES_AN_INPUT, *keys_marked(NAME_OR_PATH)))
-        inputs += [name for name in named if isinstance(name, str) and name and _real(name).exists()]
+        names = (name for value in named for name in (value if isinstance(value, list) else [value]))
+        inputs += [name for name in names if isinstance(name, str) and name and _real(name).exists()]
         cache = _real(cache_folder(str(settings.get("data.cache", ""))))
         if not Path.cwd().is_relative_to(cache):
             inputs.append(cache)

@@ -32,7 +32,7 @@ class Adversarial:
             self.augmenter = self.networks["augmenter"] = Augmenter(config.augment)
         # Plain values, because torch.compile would otherwise guard on the whole config.
         self.channels_last, self.group, self.ranks = context.channels_last, context.group, context.ranks
-        self.schedule_steps = config.schedule.steps
+        self.schedule_steps = torch.tensor(config.schedule.steps, device=context.device)
         self.balance_final, self.lcnn_final = config.schedule.balance_final, config.schedule.lcnn_final
         self.generator_lcnn, self.mode_seeking = config.penalty.generator_lcnn, config.penalty.mode_seeking
 
@@ -53,10 +53,16 @@ class Adversarial:
         for phase, settings in ((discriminator, config.discriminator), (generator, config.generator)):
             for name in phase.updates:
                 updates_per_step = sum(1 / other.period for other in phases if name in other.updates)
-                optimizers[name] = adam_for(config, settings, updates_per_step)
+                optimizers[name] = adam_for(config, settings, updates_per_step, self.schedule_steps)
         averaged = {"generator": config.train.ema} if config.train.ema else {}
         return Recipe(
-            self.networks, optimizers, phases, self.context.batches, averaged, average_ramp=config.train.ema_ramp
+            self.networks,
+            optimizers,
+            phases,
+            self.context.batches,
+            averaged,
+            average_ramp=config.train.ema_ramp,
+            schedule_steps=self.schedule_steps,
         )
 
     def draw_noise(self, step: Tensor) -> list[Tensor]:

@@ -30,6 +30,7 @@ class Trained(Protocol):
     config: Config
     shapes: Shapes
     class_counts: list[int]
+    generator: Any
 
     def load_dataset(self) -> Dataset:
         """The data that the run was trained on."""
@@ -117,6 +118,20 @@ class Condition(ABC):
         """`asked` holds those of `options` that the user gave, and at least one. By default that is the values."""
         return Given(np.asarray(asked[self.options[0]], self.examples(run.shapes, 1).dtype))
 
+    def for_samples(self, values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """A parsed value may stand for several, as a class does for its heads. A sample's number or seed picks one."""
+        return values
+
+    def spanned(self, values: np.ndarray) -> np.ndarray:
+        """All that these parsed values stand for."""
+        return values
+
+    def picker(self, values: np.ndarray, repeat: int, seed: int) -> Pick:
+        """Each parsed value for `repeat` samples running."""
+        pick, first = picker(values, repeat), np.random.default_rng(seed).integers(2**62)
+        assert pick is not None
+        return lambda numbers: self.for_samples(pick(numbers), first + numbers)
+
     def labels(self, run: Trained, values: np.ndarray) -> list[str]:
         """Each value in words, if there is a `label_option`."""
         return [*map(str, values)]
@@ -151,7 +166,7 @@ class NoCondition(Condition):
         return None
 
 
-def _listed(given: Any) -> list[str]:
+def listed(given: Any) -> list[str]:
     return [*map(str, given)] if isinstance(given, Iterable) and not isinstance(given, str) else [str(given)]
 
 
@@ -199,7 +214,7 @@ class ClassCondition(Condition):
         return picker(np.random.default_rng(seed).choice(len(frequencies), count, p=frequencies), seed=seed)
 
     def parse(self, run: Trained, asked: Mapping[str, Any]) -> Given:
-        return Given(class_numbers(run.shapes, _listed(asked["classes"])))
+        return Given(class_numbers(run.shapes, listed(asked["classes"])))
 
     def labels(self, run: Trained, values: np.ndarray) -> list[str]:
         return [run.shapes.classes[number] for number in values]
@@ -217,7 +232,7 @@ class TextCondition(Condition):
         return np.random.default_rng(0).standard_normal((count, shapes.embedding), np.float32)
 
     def parse(self, run: Trained, asked: Mapping[str, Any]) -> Given:
-        texts = _listed(asked["texts"])
+        texts = listed(asked["texts"])
         if not all(text.strip() for text in texts):
             raise UserError("--text is empty")
         require_paths(run.config, "text.encoder")
@@ -237,8 +252,13 @@ class ImageCondition(Condition):
 
 
 BY_NAME = {None: NoCondition(), "class": ClassCondition(), "text": TextCondition(), "image": ImageCondition()}
-FLAGS = {"classes": "--class", "texts": "--text", "inputs": "--input"}
-KINDS_OF_RUN = {"classes": "class-conditional", "texts": "text-to-image", "inputs": "translation"}
+FLAGS = {"classes": "--class", "texts": "--text", "inputs": "--input", "head": "--head"}
+KINDS_OF_RUN = {
+    "classes": "class-conditional",
+    "texts": "text-to-image",
+    "inputs": "translation",
+    "head": "cluster-head",
+}
 
 
 def check_options(condition: Condition, given: Iterable[str]) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from fastmcl.loss.functional import LossOutput
+from fastmcl.loss.head_list import discriminator_losses, generator_losses
+from fastmcl.loss.maps import SummedLoss
 from fastmcl.loss.modules import MCLHead
 from fastmcl.tasks.penalties import r1_penalty
 
@@ -33,12 +35,12 @@ class Critic:
         maps = self.body(frozen_output, *conditions, **options)
         return [maps] if isinstance(maps, Tensor) else list(maps)
 
-    def discriminator_loss(self, real: Maps, fake: Maps, **options: Any) -> list[LossOutput]:
+    def discriminator_loss(self, real: Maps, fake: Maps, **options: Any) -> SummedLoss:
         """`options` are those of `MCLHead.discriminator_loss`."""
-        return [head.discriminator_loss(*pair, **options) for head, *pair in zip(self.heads, real, fake, strict=True)]
+        return discriminator_losses(self.heads, real, fake, **options)
 
-    def generator_loss(self, fake: Maps, **options: Any) -> list[LossOutput]:
-        return [head.generator_loss(features, **options) for head, features in zip(self.heads, fake, strict=True)]
+    def generator_loss(self, fake: Maps, **options: Any) -> SummedLoss:
+        return generator_losses(self.heads, fake, **options)
 
     def r1(self, real: Tensor, *conditions: Tensor, experts: Tensor | None = None) -> Tensor:
         """The unweighted penalty on each sample's best heads, or on the head that `experts` gives it."""
@@ -59,6 +61,6 @@ class Critic:
         return self.heads[0].assign(features)[:, 0].reshape(len(features), -1).mode(1).values
 
 
-def total(terms: Sequence[Tensor | LossOutput]) -> Tensor:
+def total(terms: Sequence[Tensor | LossOutput | SummedLoss]) -> Tensor:
     losses = [term if isinstance(term, Tensor) else term.loss for term in terms]
     return losses[0] if len(losses) == 1 else torch.stack(losses).sum()

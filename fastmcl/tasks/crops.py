@@ -1,11 +1,11 @@
-"""Random crops and flips of stored pictures."""
+"""Random crops and flips of stored images."""
 
 import torch
 from torch import Tensor
 
 
 class RandomCrops:
-    """Each picture's window and flip are drawn on the device, so that a CUDA graph replays them anew."""
+    """Each image's window and flip are drawn on the device, so that a CUDA graph replays them anew."""
 
     def __init__(self, side: int, crop: int, flip: bool, device: torch.device) -> None:
         self._rows = torch.arange(side, device=device).unfold(0, crop, 1).contiguous()

@@ -68,10 +68,10 @@ class Gman(Adversarial):
         outputs, augmentation = [], {}
         for index, critic in enumerate(self.critics):
             maps = critic.features(reals[index]), critic.features(fakes[index])
-            outputs += critic.discriminator_loss(*maps, lcnn_scale=lcnn_scale)
+            outputs.append(critic.discriminator_loss(*maps, lcnn_scale=lcnn_scale))
             if self.split_batch or index == 0:  # So that each real image counts once.
                 augmentation = self.adapt_augmentation(critic, *maps)
-        means = {name: torch.stack([o.terms[name] for o in outputs]).mean() for name in ("expert", "fake")}
+        means = {name: torch.stack([o.maps[0].terms[name] for o in outputs]).mean() for name in ("expert", "fake")}
         return total(outputs), means | augmentation
 
     def r1(self, *drawn: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class Gman(Adversarial):
 
     def generator_loss(self, step: Tensor, noise: Tensor) -> tuple[Tensor, Statistics]:
         fake, penalty, penalty_statistics = self.generate(self.scales(step)[1], noise)
-        losses = torch.stack([total(critic.generator_loss(critic.features(fake))) for critic in self.critics])
+        losses = torch.stack([critic.generator_loss(critic.features(fake)).loss for critic in self.critics])
         statistics = {"expert": losses.mean()} | penalty_statistics
         softness: Any = self.softness
         if softness == "learned":

@@ -16,7 +16,7 @@ from fastmcl.errors import UserError
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, lazy_phase, statistics
 from fastmcl.tasks.conditions import ClassCondition, Condition, NoCondition
-from fastmcl.tasks.critic import Critic, Maps, total
+from fastmcl.tasks.critic import Critic, Maps
 from fastmcl.tasks.networks import generator_and_body, head_for
 from fastmcl.tasks.penalties import PathLength, check_pairs, paired, path_lengths
 from fastmcl.tasks.task import BatchesOf, Context, Networks, NewHead, Task, register_task
@@ -64,14 +64,14 @@ class MclGan(Adversarial):
         if wrong:
             rejected = [torch.cat([fakes, reals[:wrong]]) for reals, fakes in zip(real_maps, fake_maps, strict=True)]
             real_maps = [reals[wrong:] for reals in real_maps]
-        outputs = self.judge.discriminator_loss(
+        output = self.judge.discriminator_loss(
             real_maps,
             rejected,
             balance_scale=balance_scale,
             lcnn_scale=lcnn_scale,
             labels=labels[wrong:] if self.assign_by_label and labels is not None else None,
         )
-        return total(outputs), statistics(outputs[0]) | self.adapt_augmentation(self.judge, real_maps, fake_maps)
+        return output.loss, statistics(output.maps[0]) | self.adapt_augmentation(self.judge, real_maps, fake_maps)
 
     def draw_labels(self, step: Tensor) -> list[Tensor]:
         return self.draw_data(step)[1:] if self.conditional else []
@@ -80,8 +80,8 @@ class MclGan(Adversarial):
         return self.draw_noise(step) + self.draw_labels(step)
 
     def fooling_loss(self, fake: Tensor, classes: Sequence[Tensor], balance_scale: Tensor) -> tuple[Tensor, Statistics]:
-        outputs = self.judge.generator_loss(self.judge.features(fake, *classes), balance_scale=balance_scale)
-        return total(outputs), statistics(outputs[0])
+        output = self.judge.generator_loss(self.judge.features(fake, *classes), balance_scale=balance_scale)
+        return output.loss, statistics(output.maps[0])
 
     def reused_generator_loss(
         self, step: Tensor, fake: Tensor, labels: Tensor | None = None

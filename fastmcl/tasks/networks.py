@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+from fastmcl.config import Config
 from fastmcl.data.dataset import Shapes
+from fastmcl.device import seeded
 from fastmcl.loss.modules import MCLHead
 from fastmcl.models import probe
 from fastmcl.models.registry import ModelSpec
@@ -70,15 +72,11 @@ def head_for(task: Task, body: nn.Module, spec: ModelSpec, heads: int, new_head:
     return head
 
 
-def build_networks(
-    task: Task, shapes: Shapes, group: dist.ProcessGroup | None = None, head_type: type[MCLHead] = MCLHead
-) -> Networks:
-    """On the CPU, from the run's seed alone: the same weights on every rank and device."""
-    config = task.config
-
+def head_maker(config: Config, group: dist.ProcessGroup | None, head_type: type[MCLHead]) -> NewHead:
     def new_head(features: int, heads: int) -> MCLHead:
         loss = config.loss.model_copy(update={"experts": min(config.loss.experts, heads)})
-        shared_with = group if heads > 1 or loss.reduction == "sum" else None  # One head has nothing to balance.
+        is_balanced = heads > 1 and (loss.beta_d or loss.beta_g or loss.beta_load or not config.critic.backbone)
+        shared_with = group if is_balanced or loss.reduction == "sum" else None
         return head_type(
             features,
             heads,
@@ -89,9 +87,15 @@ def build_networks(
             patches=True,
         )
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.train.seed)
-        return task.networks(model_spec(task, shapes), new_head)
+    return new_head
+
+
+def build_networks(
+    task: Task, shapes: Shapes, group: dist.ProcessGroup | None = None, head_type: type[MCLHead] = MCLHead
+) -> Networks:
+    """On the CPU, from the run's seed alone: the same weights on every rank and device."""
+    with seeded(torch.device("cpu"), task.config.train.seed):
+        return task.networks(model_spec(task, shapes), head_maker(task.config, group, head_type))
 
 
 def example_inputs(task: Task, shapes: Shapes) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ from fastmcl.engine.recipe import Adam
 @dataclass(frozen=True)
 class LearningRateSchedule:
     settings: NetworkSettings
-    steps: int
+    steps: Tensor
 
     def __call__(self, step: Tensor) -> Tensor:
         settings = self.settings
@@ -26,11 +26,11 @@ class LearningRateSchedule:
         return multiple * (1 + (settings.lr_final - 1) * progress)
 
 
-def adam_for(config: Config, settings: NetworkSettings, updates_per_step: float) -> Adam:
+def adam_for(config: Config, settings: NetworkSettings, updates_per_step: float, steps: Tensor) -> Adam:
     """Lazy regularisation adds updates, so each is made smaller and forgets less (Karras et al., 2020)."""
     ratio, shared = 1 / updates_per_step, config.optimizer
     is_scheduled = settings.lr_schedule != "constant" or settings.lr_warmup
-    schedule = LearningRateSchedule(settings, config.schedule.steps) if is_scheduled else None
+    schedule = LearningRateSchedule(settings, steps) if is_scheduled else None
     betas = shared.beta1**ratio, shared.beta2**ratio
     return Adam(
         lr=learning_rate(config, settings) * ratio,
@@ -38,6 +38,6 @@ def adam_for(config: Config, settings: NetworkSettings, updates_per_step: float)
         weight_decay=settings.weight_decay,
         clip_norm=settings.clip_norm,
         schedule=schedule,
-        orthogonalise=shared.orthogonalise,
+        orthogonalise=shared.orthogonalise if settings.orthogonalise else "none",
         orthogonal_decay=shared.orthogonal_decay,
     )

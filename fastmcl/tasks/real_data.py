@@ -20,7 +20,7 @@ def check_data_path(config: Config) -> None:
     if not config.data.path and not config.data.dataset:
         raise UserError("this preset has no data of its own; give --data PATH")
     if _condition(config).needs_target and not config.data.target:
-        raise UserError("translation needs a second set of pictures; give --target PATH")
+        raise UserError("translation needs a second dataset of images; give --target PATH")
     check_paths(config.data)
 
 
@@ -38,7 +38,7 @@ def load_real_data(
     fewest = min(len(domain) for domain in (dataset, dataset.unpaired) if domain is not None)
     if training and fewest < config.train.batch:
         dataset.report.warnings.append(
-            f"a set of {counted(fewest, 'sample')} is smaller than train.batch, {config.train.batch}, "
+            f"a dataset of {counted(fewest, 'sample')} is smaller than train.batch, {config.train.batch}, "
             "so every batch repeats some"
         )
     return dataset

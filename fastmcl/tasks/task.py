@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastmcl.config import Config
+from fastmcl.config.schema import Config, CriticSettings
 from fastmcl.data.batches import Batches
 from fastmcl.data.builtin import is_ring
 from fastmcl.data.dataset import Dataset, Shapes
 from fastmcl.data.load import Loader
+from fastmcl.data.report import Progress
 from fastmcl.engine.recipe import Recipe
 from fastmcl.errors import UserError
 from fastmcl.loss.modules import MCLHead
@@ -44,6 +45,12 @@ class Context:
     group: dist.ProcessGroup | None
     channels_last: bool
     joint_batch: bool
+    dtype: torch.dtype
+    """Of the networks' arithmetic."""
+    new_head: NewHead
+    starts_run: bool
+    """Whether this rank's networks are the run's first state. Otherwise a checkpoint or another rank gives that."""
+    progress: Callable[[str], Progress]
 
     @property
     def ranks(self) -> int:
@@ -57,13 +64,17 @@ class Task(Protocol):
     family: Family
     notes: list[str]
     """What building the networks found that the user should know."""
+    pretrained: dict[str, str]
+    """The digest of each frozen network that the recipe has loaded, by the setting that names it."""
+    has_pretrained_critic: bool = False
+    """Whether it uses the settings `critic.*`, and so only the family's generator."""
     needs_own_model: bool = False
     """Whether it can train only the models that name it as their task."""
     can_reuse_fakes: bool = False
     """Whether it honours `train.reuse_fakes`."""
 
     def __init__(self, config: Config, family: Family) -> None:
-        self.config, self.family, self.notes = config, family, []
+        self.config, self.family, self.notes, self.pretrained = config, family, [], {}
 
     @property
     def name(self) -> str:
@@ -121,6 +132,10 @@ class Task(Protocol):
     def batches(self, dataset: Dataset, batches_of: BatchesOf) -> Batches:
         return batches_of([dataset.array], self.config.train.seed)
 
+    def fetch(self) -> object:
+        """Download what the recipe will load. One rank on each node calls it first."""
+        return None
+
     @abstractmethod
     def networks(self, spec: ModelSpec, new_head: NewHead) -> Networks: ...
 
@@ -167,7 +182,11 @@ def task_for(config: Config) -> Task:
     """The config's task with its model family. Raises a UserError if the settings do not suit them."""
     family = FAMILIES.get(config.model.kind, "model.kind")
     task = TASKS.get(family.task or config.train.recipe, "train.recipe")(config, family)
-    family.check(config)
+    family.check(config, also=["train.recipe"] if task.has_pretrained_critic else [])
+    if task.is_built_in and not task.has_pretrained_critic and config.critic != CriticSettings():
+        raise UserError(
+            f'critic.* needs train.recipe = "clusters": try the preset quick, with model.kind = {family.name}'
+        )
     condition = as_condition(task.condition)
     if family.task is None and task.needs_own_model:
         raise UserError(f'train.recipe = "{config.train.recipe}" needs a model made for it; got {family.name}')
@@ -177,6 +196,8 @@ def task_for(config: Config) -> Task:
         raise UserError(f"augmentation needs images, and {family.name} takes points")
     if config.data.stack_channels and (family.points or config.data.channels != 3 or condition.needs_dataset):
         raise UserError("data.stack_channels needs data.channels = 3, and a run on images without captions or a target")
+    if config.penalty.code and task.is_built_in and not task.has_pretrained_critic:
+        raise UserError('penalty.code needs train.recipe = "clusters"')
     if config.penalty.mode_seeking and not condition:
         raise UserError("penalty.mode_seeking needs a conditional run: classes, translation or text")
     if config.data.target and not condition.needs_target:

@@ -89,7 +89,7 @@ class TextToImage(Adversarial):
             stage = critic.discriminator_loss(
                 [*real_maps, joint[: len(real)]], [*fake_maps, joint[len(real) :]], **scales
             )
-            outputs += reversed(stage)
+            outputs += reversed(stage.maps)
         shown = statistics(outputs[-1]) | {"conditional": outputs[-2].loss}
         return total(outputs), shown | self.adapt_augmentation(critic, real_maps, fake_maps)
 
@@ -100,7 +100,9 @@ class TextToImage(Adversarial):
         captions = self.generator.standardise(embeddings)
         outputs: list[LossOutput] = []
         for critic, fake in zip(self.critics, fakes, strict=True):
-            outputs += reversed(critic.generator_loss(critic.features(fake, captions), balance_scale=balance_scale))
+            outputs += reversed(
+                critic.generator_loss(critic.features(fake, captions), balance_scale=balance_scale).maps
+            )
         kl = kl_from_standard_normal(mean, log_variance).mean()
         seeking, seeking_statistics = self.seek_modes(fakes[self.first_seeking_stage :], noise)
         shown = statistics(outputs[-1]) | {"conditional": outputs[-2].loss, "kl": kl} | seeking_statistics

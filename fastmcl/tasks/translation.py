@@ -64,7 +64,7 @@ class TranslationSettings(Section):
     crop: Annotated[float, Field(ge=0.5, le=1)] = 1.0
     """Train on random crops with this fraction of the side, rounded to 4 px. Dataset have the whole size."""
     flip: bool = False
-    """Mirror each training picture with probability ½."""
+    """Mirror each training image with probability ½."""
 
 
 class Translation(Adversarial):
@@ -118,7 +118,7 @@ class Translation(Adversarial):
             )
             for critic, judged in self.judged(domain, fakes, len(noise)):
                 maps = critic.features(reals[domain]), critic.features(judged)
-                outputs += critic.discriminator_loss(*maps, balance_scale=balance_scale, lcnn_scale=lcnn_scale)
+                outputs += critic.discriminator_loss(*maps, balance_scale=balance_scale, lcnn_scale=lcnn_scale).maps
         content = self.content_term(contents)
         shown = self.shown(outputs) | self.adapt_augmentation(critic, *maps)
         return total(outputs) + content, shown | {"content": content}
@@ -127,7 +127,7 @@ class Translation(Adversarial):
         balance_scale, count = self.scales(step)[0], len(noise)
         reals = [self.real(images) for images in stored]
         contents, attributes, kl = self.encode(reals)
-        # Mode seeking compares two random translations of each picture.
+        # Mode seeking compares two random translations of each image.
         noise = torch.cat([noise, torch.randn_like(noise)]) if self.mode_seeking else noise
         outputs: list[LossOutput] = []
         terms: dict[str, list[Tensor]] = {"reconstruction": [], "latent": [], "content": [], "cycle": [], "kl": [kl]}
@@ -135,18 +135,18 @@ class Translation(Adversarial):
             terms["content_l2"] = [content.float().square().mean() for content in contents]
         swapped, random = [], []
         for domain in DOMAINS:
-            # One pass decodes the picture itself, then the other domain's content with its attribute and with noise.
+            # One pass decodes the image itself, then the other domain's content with its attribute and with noise.
             content = torch.cat([contents[domain], *[contents[1 - domain]] * (1 + len(noise) // count)])
             made = self.generator.decode(domain, content, torch.cat([attributes[domain], attributes[domain], noise]))
             swapped.append(made[count : 2 * count])
             random.append(made[2 * count :])
             for critic, judged in self.judged(domain, made[count:], count):
-                outputs += critic.generator_loss(critic.features(judged), balance_scale=balance_scale)
+                outputs += critic.generator_loss(critic.features(judged), balance_scale=balance_scale).maps
             terms["reconstruction"].append(l1_loss(made[:count].float(), reals[domain]))
             terms["latent"].append(l1_loss(self.generator.attribute(domain, random[domain])[0], noise))
             terms["content"].append(soft_loss(self.content_discriminator(contents[domain]), "bce").mean())
 
-        # The cross cycle: swapping the attributes a second time must give the pictures back.
+        # The cross cycle: swapping the attributes a second time must give the images back.
         contents, attributes, _ = self.encode(swapped)
         for domain in DOMAINS:
             returned = self.generator.decode(domain, contents[1 - domain], attributes[domain])

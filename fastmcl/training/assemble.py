@@ -1,5 +1,6 @@
 """From a config and its samples to an engine."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +11,13 @@ from fastmcl.config import Config
 from fastmcl.config.resolve import resolve_engine
 from fastmcl.data.batches import ArrayBatches, Batches, Order
 from fastmcl.data.dataset import Dataset, Shapes
-from fastmcl.engine.config import EngineConfig
+from fastmcl.data.report import Progress, no_progress
+from fastmcl.engine.config import DTYPES, EngineConfig
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.recipe import Recipe
 from fastmcl.errors import UserError
 from fastmcl.loss.modules import MCLHead
-from fastmcl.tasks.networks import build_networks, noise_size
+from fastmcl.tasks.networks import build_networks, head_maker, noise_size
 from fastmcl.tasks.real_data import shapes_of
 from fastmcl.tasks.task import Context, Task, task_for
 from fastmcl.training.memory import place_dataset
@@ -38,7 +40,7 @@ def check_batches(config: Config, ranks: int) -> None:
 
 
 def build_batches(config: Config, dataset: Dataset, device: torch.device, group: Group) -> Batches:
-    """The set is still on the host afterwards, whatever `data.placement` says."""
+    """The dataset is still on the host afterwards, whatever `data.placement` says."""
     rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
     def batches_of(arrays: list[np.ndarray], seed: int) -> Batches:
@@ -55,6 +57,9 @@ def recipe_of(
     engine_config: EngineConfig,
     group: Group,
     head_type: type[MCLHead] = MCLHead,
+    *,
+    starts_run: bool = True,
+    progress: Callable[[str], Progress] = lambda activity: no_progress,
 ) -> Recipe:
     networks = build_networks(task, shapes, group, head_type)
     context = Context(
@@ -68,6 +73,10 @@ def recipe_of(
         group=group,
         channels_last=engine_config.channels_last,
         joint_batch=engine_config.joint_batch,
+        dtype=DTYPES[engine_config.precision],
+        new_head=head_maker(task.config, group, head_type),
+        starts_run=starts_run,
+        progress=progress,
     )
     return task.recipe(context)
 

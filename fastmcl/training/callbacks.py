@@ -44,10 +44,10 @@ class Callback:
         """A step has been queued. The device may still be working on it."""
 
     def on_log(self, record: Record) -> None:
-        """Every `train.log_every` steps, and at each sheet, score and checkpoint."""
+        """Every `train.log_every` steps, and at each sample grid, score and checkpoint."""
 
     def on_sheet(self, step: int, path: Path) -> None:
-        """A sample sheet has been written."""
+        """A sample grid has been written."""
 
     def on_scores(self, step: int, scores: dict[str, Any]) -> None:
         """The run has been scored, as `eval.every` asks."""
@@ -71,7 +71,10 @@ class Callback:
         """Something slow, such as compiling, has begun."""
 
     def on_decoding(self, done: int, total: int) -> None:
-        """The set is being read into the cache."""
+        """The dataset is being read into the cache."""
+
+    def on_progress(self, activity: str, done: int, total: int) -> None:
+        """Other slow preparation, such as clustering, has come this far."""
 
     def on_profile(self, profile: Profile) -> None:
         """The result of `train --profile`."""
@@ -137,3 +140,6 @@ class Callbacks:
 
     def decoding(self, done: int, total: int) -> None:
         self.tell(lambda callback: callback.on_decoding(done, total))
+
+    def progress(self, activity: str) -> Callable[[int, int], None]:
+        return lambda done, total: self.tell(lambda callback: callback.on_progress(activity, done, total))

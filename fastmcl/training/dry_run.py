@@ -1,7 +1,7 @@
 """The checks of a run that is not started, and its settings as TOML."""
 
 from fastmcl.config.load import to_toml
-from fastmcl.config.resolve import awaiting_dataset
+from fastmcl.config.resolve import awaiting_dataset, awaiting_timing
 from fastmcl.device import choose_device
 from fastmcl.tasks.real_data import load_real_data, shapes_need_data, shapes_of
 from fastmcl.training.assemble import engine_config_for
@@ -24,6 +24,6 @@ def dry_run(request: Request, ranks: int, warn: Warn) -> str:
         *engine_config.notes,
         *describe_changes(plan.changes, plan.step),
     ]
-    if awaiting := awaiting_dataset(config, plan.auto, ranks):
-        comments.append('What is "auto" is decided when the data has been counted.')
+    if awaiting := awaiting_dataset(config, plan.auto, ranks) + awaiting_timing(plan.auto):
+        comments.append('What is "auto" is decided when the data has been counted and the first steps timed.')
     return "".join(f"# {line}\n" for line in comments) + "\n" + to_toml(config, awaiting)

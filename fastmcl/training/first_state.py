@@ -17,6 +17,7 @@ from fastmcl.engine.engine import Engine
 from fastmcl.errors import UserError
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.real_data import fingerprint
+from fastmcl.tasks.task import Task
 from fastmcl.training.callbacks import Callbacks
 from fastmcl.training.class_transfer import matched_by_name
 from fastmcl.training.plan import Plan
@@ -41,6 +42,9 @@ def _resume(engine: Engine, saved: Checkpoint, now: Checkpoint, dataset: Dataset
             f"the data differs from the run's: {saved.data} in the checkpoint, {now.data} now. "
             "Use --init-from to start a new run on it"
         )
+    for setting, digest in saved.pretrained.items():
+        if now.pretrained.get(setting) != digest:
+            raise UserError(f"{setting} has other weights than the run was trained with. Give a copy of those")
     restore(engine, saved, now.config)
     callbacks.note(f"resuming from step {saved.step}")
     others = [f"{k} {saved.made_on.get(k)} → {v}" for k, v in now.made_on.items() if saved.made_on.get(k) != v]
@@ -51,15 +55,16 @@ def _resume(engine: Engine, saved: Checkpoint, now: Checkpoint, dataset: Dataset
 
 
 def load_first_state(
-    plan: Plan, engine: Engine, dataset: Dataset, shapes: Shapes, ranks: int, callbacks: Callbacks
+    plan: Plan, task: Task, engine: Engine, dataset: Dataset, shapes: Shapes, ranks: int, callbacks: Callbacks
 ) -> Callable[[int], Checkpoint]:
     """Return what makes a checkpoint of the engine's state, given its step."""
     config = plan.config
     blank = Checkpoint(
         plan.step, config, shapes, fingerprint(config, dataset), _made_on(config, engine.config, ranks), {}
     )
-    if shapes.classes and dataset.conditions is not None:
-        blank.class_counts = np.bincount(dataset.conditions, minlength=len(shapes.classes)).tolist()
+    blank.pretrained = task.pretrained
+    if shapes.classes and (labels := dataset.labels if dataset.conditions is None else dataset.conditions) is not None:
+        blank.class_counts = np.bincount(labels, minlength=len(shapes.classes)).tolist()
     if config.train.assign_by_label:
         blank.head_classes = list(dataset.class_names())
     if plan.checkpoint is not None:

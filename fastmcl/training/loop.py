@@ -87,7 +87,7 @@ class Loop:
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """A log, a sheet or a score that fails leaves the training sound, so none of that is lost."""
+        """A log, a sample grid or a score that fails leaves the training sound, so none of that is lost."""
         step, recorder = self.engine.steps_done, self.recorder
         try:
             yield

@@ -1,4 +1,4 @@
-"""How much memory there is, whether the set may have some, and what to say when it runs out."""
+"""How much memory there is, whether the dataset may have some, and what to say when it runs out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +14,12 @@ from fastmcl.runs.host_memory import host_capacity
 MAX_RESIDENT_CPU_BYTES = 2**28
 """On a CPU, a copy of a larger set would only repeat the system's cache."""
 RESERVE = 0.1
-"""The fraction of a card that the set leaves free, for fragmentation and for libraries' own allocations."""
+"""The fraction of a GPU that the dataset leaves free, for fragmentation and for libraries' own allocations."""
 ADVICE = {
-    "the set": 'set data.placement = "stream"',
+    "the dataset": 'set data.placement = "stream"',
     "the networks": "lower model.width, model.depth, model.latent or data.size",
     "the step": "raise train.accumulate, or lower train.batch and train.latent_batch",
-    "the sample sheet": "raise train.accumulate, so that the step leaves more, or lower model.width",
+    "the sample grid": "raise train.accumulate, so that the step leaves more, or lower model.width",
     "the scoring": "choose a smaller eval.features, or set eval.every = 0 and run `fastmcl eval` afterwards",
 }
 
@@ -33,8 +33,8 @@ def memory_for(what: str, config: Config) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         advice = ADVICE[what]
-        if what != "the set" and config.data.placement == "device":
-            advice = f'set data.placement = "auto", which lets the set give way, or {advice}'
+        if what != "the dataset" and config.data.placement == "device":
+            advice = f'set data.placement = "auto", which lets the dataset give way, or {advice}'
         raise UserError(f"there is not enough memory for {what}: {advice} ({allocation_failure(error)})") from error
 
 
@@ -49,11 +49,11 @@ def room_for_dataset(device: torch.device) -> int:
 
 
 def place_dataset(config: Config, batches: Batches, device: torch.device) -> bool:
-    """Move the set to the device if `data.placement` says so, or is "auto" and there is room. Return whether."""
+    """Move the dataset to the device if `data.placement` says so, or is "auto" and there is room. Return whether."""
     placement = config.data.placement
     if placement == "stream" or (placement == "auto" and batches.nbytes > room_for_dataset(device)):
         return False
-    with memory_for("the set", config):
+    with memory_for("the dataset", config):
         if batches.nbytes > capacity(device):  # The system would grant it, and kill the process as it filled.
             raise MemoryError(f"it has {batches.nbytes:,} bytes")
         batches.move_to_device()

@@ -10,6 +10,7 @@ from fastmcl.config import Config
 from fastmcl.config.load import Stated, read_stated, toml_value, validate, with_settings
 from fastmcl.config.resolve import auto_keys, build_config, derive, resolve, without_auto
 from fastmcl.config.schema import defaults
+from fastmcl.data.load import typical_side
 from fastmcl.engine.config import EngineConfig
 from fastmcl.errors import UserError
 from fastmcl.models.registry import FAMILIES
@@ -27,6 +28,7 @@ from fastmcl.training.transfer import check_generator_fits
 from fastmcl.training.unused_settings import check_sections_used
 
 Warn = Callable[[str], None]
+LENGTH_KEYS = ("train.steps", "schedule.steps")
 FINE_TUNING = {"train.ema_ramp": 0, "augment.ramp_images": 100_000}
 """The source's average is worth keeping, and its discriminator overfits soon. As in StyleGAN2-ADA."""
 
@@ -102,12 +104,26 @@ def _from_source(settings: dict[str, Any], source: Checkpoint) -> dict[str, Any]
     return FINE_TUNING | {key: theirs[key] for key in keys if ours[key] is not True}
 
 
-def _new_plan(stated: Stated, ranks: int, warn: Warn, from_source: bool = True) -> Plan:
-    settings = stated.settings
-    if (source := _open_source(settings, warn)) and from_source:
+def _length(own: dict[str, Any]) -> dict[str, Any]:
+    """The user's minutes take the place of a preset's steps, and the user's steps that of a preset's minutes."""
+    if own.get("train.steps", "auto") != "auto":
+        return {"train.minutes": 0.0}
+    return dict.fromkeys(LENGTH_KEYS, "auto") if own.get("train.minutes") else {}
+
+
+def _new_plan(stated: Stated, request: Request, ranks: int, warn: Warn) -> Plan:
+    settings = stated.preset | _length(stated.own) | stated.own
+    if (source := _open_source(settings, warn)) and request.source is not None:  # A restart has them already.
         settings |= _from_source(settings, source) | stated.own
     auto = auto_keys(settings)
-    config = resolve(validate(without_auto(settings)), auto, ranks)
+    config = validate(without_auto(settings))
+    if "train.steps" in auto and not config.train.minutes:
+        raise UserError('train.steps = "auto" needs --minutes')
+    facts = {}
+    if "data.size" in auto and (request.datasets or config.data.path or config.data.dataset):
+        facts["image_side"] = typical_side(request.datasets.get("data.path", config.data.path), config.data)
+    config = resolve(config, auto, ranks, **facts)
+    auto = tuple(key for key in auto if key != "data.size")  # The data is decoded at that size, so it is final.
     chosen, usual = config.flat(), defaults() | stated.preset | derive(config, auto_keys(stated.preset), ranks)
     return Plan(config, auto, source=source, given=tuple(key for key in stated.own if chosen[key] != usual.get(key)))
 
@@ -129,6 +145,9 @@ def _check_may_restart(folder: RunFolder, config: Config, warn: Warn) -> None:
 def _repeated_command(stated: Stated, saved: dict[str, Any], checkpoint: Checkpoint, warn: Warn) -> dict[str, Any]:
     """What counts of a preset or a file on a resume. The command that started a run must always continue it."""
     preset = without_auto(stated.preset)
+    preset.pop("train.minutes", None)
+    if checkpoint.config.train.minutes:
+        preset = {key: value for key, value in preset.items() if key not in LENGTH_KEYS}
     if checkpoint.config.train.init_from:  # These may have come from the source, which need not be there any more.
         inherited = *SHAPE_KEYS, *FINE_TUNING, *task_for(checkpoint.config).family.inherited
         preset = {key: value for key, value in preset.items() if key not in inherited}
@@ -157,8 +176,8 @@ def _resumed(request: Request, stated: Stated, folder: RunFolder, ranks: int, wa
     if checkpoint is None:
         _check_may_restart(folder, build_config(saved, ranks), warn)
         if request.source is not None:
-            return _new_plan(stated, ranks, warn)  # The run starts again as it is now described.
-        return _new_plan(Stated(saved, without_auto(stated.own)), ranks, warn, from_source=False)
+            return _new_plan(stated, request, ranks, warn)  # The run starts again as it is now described.
+        return _new_plan(Stated(saved, without_auto(stated.own)), request, ranks, warn)
     if checkpoint.is_snapshot():
         raise UserError(f"step {checkpoint.step} of {folder.path} is a snapshot; --init-from starts a new run from it")
     # What was derived at the start stays, whatever the rank count is now.
@@ -176,12 +195,16 @@ def check_plan_learns(plan: Plan, warn: Warn) -> None:
 
 def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Warn) -> Plan:
     stated = Stated({}, {}) if request.source is None else read_stated(request.source)
+    if request.overrides.get("train.minutes"):
+        if request.overrides.get("train.steps", "auto") != "auto":
+            raise UserError("give --minutes or --steps, not both")
+        stated = replace(stated, own={key: value for key, value in stated.own.items() if key not in LENGTH_KEYS})
     stated = replace(stated, own=stated.own | request.overrides)
     if request.default_name or folder.is_vacant():
         if request.source is None:
             raise UserError(f"there is no run in {folder.path} to resume; name a preset to start one")
         check_output(folder.path)
-        plan = _new_plan(stated, ranks, warn)
+        plan = _new_plan(stated, request, ranks, warn)
     elif request.resume is None:
         raise UserError(f"{folder.path} already exists. Continue it with --resume, or choose another --out")
     else:

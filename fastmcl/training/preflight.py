@@ -115,7 +115,7 @@ def check_memory(config: Config, sizes: Sizes, engine_config: EngineConfig, rank
     each, number_bytes = math.prod(smallest_shapes(config).sample), 4 if engine_config.precision == "fp32" else 2
     batch = number_bytes * (reals * (each + config.model.width) + fakes * (each + config.model.latent))
     require("the step", networks + batch)
-    # A card refuses what it cannot hold. A host grants it and then kills the process, so a near case is measured.
+    # A GPU refuses what it cannot hold. A host grants it and then kills the process, so a near case is measured.
     if is_cpu(engine_config.device) and NEAR * batch > available:
         with memory_for("the networks", config):
             require("the step", networks + number_bytes * fakes * _activations(config))

@@ -1,4 +1,4 @@
-"""Looking at a run while it trains: sample sheets and scores, from a copy of its networks."""
+"""Looking at a run while it trains: sample grids and scores, from a copy of its networks."""
 
 import math
 from collections.abc import Iterator
@@ -12,10 +12,13 @@ from fastmcl.data.arrays import spread
 from fastmcl.data.dataset import Dataset
 from fastmcl.evaluation.scorer import Scorer
 from fastmcl.inference.generator import TrainedRun
-from fastmcl.inference.write import grid_by_condition, preview_count, sample_grid
+from fastmcl.inference.write import grid_by_condition, grid_by_head, preview_count, sample_grid
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.conditions import picker
 from fastmcl.training.memory import memory_for
+
+ASSIGNMENT = "network.assignment.heads"
+REAL_BY_HEAD, GENERATED_BY_HEAD, SIDE_BY_HEAD = 2, 3, 128
 
 
 class Previews:
@@ -41,18 +44,20 @@ class Previews:
             torch.backends.cudnn.benchmark = searching
 
     def rehearse(self, checkpoint: Checkpoint) -> None:
-        """Whatever will fail in a sheet or a score does so now."""
-        self.sheet(checkpoint)
+        """Whatever will fail in a sample grid or a score does so now."""
+        self.sample_grid(checkpoint)
         if self.scorer is not None:
             with self._loaded(checkpoint, "the scoring") as trained:
                 self.scorer.rehearse(trained)
 
-    def real_sheet(self) -> bytes:
+    def real_grid(self) -> bytes:
         return sample_grid(self._real)
 
-    def sheet(self, checkpoint: Checkpoint) -> bytes:
-        with self._loaded(checkpoint, "the sample sheet") as trained:
-            condition = trained.condition
+    def sample_grid(self, checkpoint: Checkpoint) -> bytes:
+        with self._loaded(checkpoint, "the sample grid") as trained:
+            condition, assignment = trained.condition, checkpoint.tensors.get(ASSIGNMENT)
+            if condition and assignment is not None:
+                return self._by_head(trained, assignment.numpy())
             values = condition.of_dataset(self._dataset) if condition.needs_dataset else condition.choices(trained)
             if values is None:
                 samples = np.concatenate([*trained.generate(self._count, seed=0)])
@@ -66,6 +71,25 @@ class Previews:
                 if samples.ndim == 2
                 else grid_by_condition(samples, shown)
             )
+
+    def _by_head(self, trained: TrainedRun, assignment: np.ndarray) -> bytes:
+        heads, condition = np.arange(trained.config.model.heads), trained.condition
+        values, stride = (
+            condition.examples(trained.shapes, len(heads)),
+            math.ceil(max(self._real.shape[1:3]) / SIDE_BY_HEAD),
+        )
+        rows = np.stack(
+            [np.resize(spread(np.flatnonzero(assignment == head), REAL_BY_HEAD), REAL_BY_HEAD) for head in heads]
+        )
+        drawn = trained.generate(GENERATED_BY_HEAD * len(heads), 0, picker(values, GENERATED_BY_HEAD))
+        real = np.stack([self._dataset.array[own][:, ::stride, ::stride] for own in rows])
+        generated = np.concatenate([batch[:, ::stride, ::stride].copy() for batch in drawn])
+        names = [
+            trained.shapes.classes[number] if trained.shapes.classes else ""
+            for number in condition.classes_of(trained, values)
+        ]
+        captions = [f"{head}  {name[:20]}  (real | generated)" for head, name in zip(heads, names, strict=True)]
+        return grid_by_head(real, generated.reshape(len(heads), -1, *real.shape[2:]), captions)
 
     def scores(self, checkpoint: Checkpoint) -> dict[str, Any]:
         assert self.scorer is not None

@@ -1,4 +1,4 @@
-"""What the first rank writes while a run goes on: metrics, sample sheets, scores and checkpoints."""
+"""What the first rank writes while a run goes on: metrics, sample grids, scores and checkpoints."""
 
 import dataclasses
 import time
@@ -21,7 +21,7 @@ from fastmcl.training.previews import Previews
 
 
 def due_at(config: Config, step: int) -> tuple[bool, bool]:
-    """Whether the step gets a sample sheet, and whether it is scored."""
+    """Whether the step gets a sample grid, and whether it is scored."""
     finished, every = step == config.train.steps, config.eval.every
     return finished or step % config.train.sample_every == 0, every > 0 and (finished or step % every == 0)
 
@@ -45,7 +45,7 @@ class Recorder:
         self._nvml = Nvml(device)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[int | None] | None = None
-        write_atomically(folder.real_sheet, previews.real_sheet())
+        write_atomically(folder.real_grid, previews.real_grid())
         self._began = time.perf_counter() - next((r["seconds"] for r in reversed(folder.metrics())), 0.0)
         self._best = BestCheckpoint(folder, callbacks.warn)
 
@@ -93,7 +93,7 @@ class Recorder:
         step, scores = checkpoint.step, None
         try:
             if sample:
-                write_atomically(self._folder.sample_file(step), self._previews.sheet(checkpoint))
+                write_atomically(self._folder.sample_file(step), self._previews.sample_grid(checkpoint))
                 self._callbacks.tell(lambda callback: callback.on_sheet(step, self._folder.sample_file(step)))
             if score and (scores := self._score(checkpoint)):
                 self._folder.log_scores(step, scores)

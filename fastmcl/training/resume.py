@@ -16,6 +16,7 @@ from fastmcl.runs.checkpoint import Checkpoint
 
 FREE_ON_RESUME = (
     "data.path", "data.target", "data.dataset", "data.cache", "data.placement", "engine.", "eval.", "loss.backend",
+    "critic.backbone",
     "train.steps", "train.accumulate", "train.init_from", "train.log_every", "train.sample_every",
     "train.checkpoint_every", "train.keep_checkpoints", "train.keep_snapshots", "train.tensorboard",
     *READING_KEYS,
@@ -32,6 +33,8 @@ def check_conflicts(checkpoint: Checkpoint, config: Config, from_preset: set[str
         for key in now | saved
         if now.get(key) != saved.get(key) and not key.startswith(FREE_ON_RESUME) and key not in changeable
     )
+    if config.train.minutes != checkpoint.config.train.minutes:
+        raise UserError("--minutes fixes a run's steps when it starts. To extend this one, give --steps")
     if differences:
         raise UserError(f"these settings conflict with the checkpoint (--init-from starts a new run):{differences}")
     if config.train.steps < checkpoint.step:

@@ -2,9 +2,10 @@
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 
 from fastmcl.config import Config
 from fastmcl.config.load import validate, with_settings
-from fastmcl.config.resolve import LARGE_DATASET, resolve
+from fastmcl.config.resolve import LARGE_DATASET, awaiting_timing, resolve
 from fastmcl.data.batches import Batches
 from fastmcl.data.dataset import Dataset, Shapes
 from fastmcl.data.load import store_dataset
@@ -30,7 +31,7 @@ from fastmcl.evaluation.scorer import training_scorer
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder
 from fastmcl.tasks.real_data import load_real_data, shapes_of
-from fastmcl.tasks.task import task_for
+from fastmcl.tasks.task import Task, task_for
 from fastmcl.torch_defaults import torch_defaults
 from fastmcl.training.assemble import Group, build_batches, build_engine, engine_config_for, recipe_of
 from fastmcl.training.callbacks import Callback, Callbacks, Outcome
@@ -39,18 +40,19 @@ from fastmcl.training.first_state import load_first_state
 from fastmcl.training.loop import Loop
 from fastmcl.training.memory import memory_for, place_dataset
 from fastmcl.training.network_checks import check_new_networks
-from fastmcl.training.plan import Plan, Request, check_plan_fits, check_plan_learns, make_plan
+from fastmcl.training.plan import LENGTH_KEYS, Plan, Request, check_plan_fits, check_plan_learns, make_plan
 from fastmcl.training.previews import Previews
 from fastmcl.training.recorder import Recorder
 from fastmcl.training.summary import describe_engine, describe_placement, describe_rates, describe_recipe
 from fastmcl.training.tensorboard import TensorBoard
+from fastmcl.training.time_limit import seconds_per_step, steps_that_fit
 from fastmcl.training.unused_settings import check_settings_read, settings_read
 
 PROFILED_STEPS = 16
 
 
 def _places_dataset_last(config: Config, device: torch.device) -> bool:
-    """On a card, "auto" gives the set only what everything else has been seen to leave."""
+    """On a GPU, "auto" gives the dataset only what everything else has been seen to leave."""
     return config.data.placement == "auto" and is_cuda(device)
 
 
@@ -82,7 +84,7 @@ def run_training(
 class Session:
     def __init__(self, request: Request, ranks: Ranks, callbacks: Callbacks, signals: StopSignals) -> None:
         self._request, self._ranks, self._callbacks, self._signals = request, ranks, callbacks, signals
-        self._folder = request.folder()
+        self._folder, self._began = request.folder(), time.perf_counter()
         self.has_paused = False
         """Whether it ended only because it came to a change that the run had made before it lost a checkpoint."""
 
@@ -96,9 +98,10 @@ class Session:
             plan = self._with_datasets_stored(plan)
             group = ranks.gradient_group(engine_config.device)
             dataset, batches = self._load_data(plan.config, engine_config.device, group)
-            plan = self._resolved(plan, len(dataset))
+            plan = self._resolved(plan, dataset)
             config, shapes = plan.config, self._agree_on_shapes(plan, dataset)
-            recipe = self._recipe(plan, dataset, shapes, batches, engine_config, group)
+            task = task_for(config)
+            recipe = self._recipe(task, plan, dataset, shapes, batches, engine_config, group)
             with ranks.alone(), memory_for("the networks", config):
                 engine = build_engine(config, recipe, engine_config, group)
             stack.callback(engine.close)
@@ -106,7 +109,7 @@ class Session:
             previews = recorder = None
             with ranks.together():
                 if ranks.is_first:
-                    checkpoint_at = load_first_state(plan, engine, dataset, shapes, ranks.count, callbacks)
+                    checkpoint_at = load_first_state(plan, task, engine, dataset, shapes, ranks.count, callbacks)
                     previews = self._previews(checkpoint_at(plan.step), dataset, engine_config.device)
                     if is_new:
                         self._claim_folder(stack)
@@ -121,13 +124,23 @@ class Session:
                         callbacks.note(
                             describe_placement(batches.nbytes, place_dataset(config, batches, engine_config.device))
                         )
+            if "train.steps" in plan.auto:
+                draw_grid = None if previews is None else partial(previews.sample_grid, checkpoint_at(0))
+                config = self._timed(plan, engine, draw_grid)
+            callbacks.note(describe_rates(config) if task.is_built_in else describe_recipe(recipe))
 
             with ranks.together():
                 if previews is not None:
                     self._folder.begin(config, plan.step, plan.damaged, plan.changes)
                     callbacks.note(f"run     {self._folder.path}")
                     recorder = Recorder(
-                        self._folder, checkpoint_at, previews, config, engine_config.device, callbacks, self._signals
+                        self._folder,
+                        lambda step: replace(checkpoint_at(step), config=config),
+                        previews,
+                        config,
+                        engine_config.device,
+                        callbacks,
+                        self._signals,
                     )
                     callbacks.start(config, self._folder.path, plan.step)
                 self._signals.listen()
@@ -159,7 +172,7 @@ class Session:
         return plan or Plan(validate(settings), tuple(auto)), is_new
 
     def _with_datasets_stored(self, plan: Plan) -> Plan:
-        """Read each set that was given in Python into the cache, once on each node, and name it by its path."""
+        """Read each dataset that was given in Python into the cache, once on each node, and name it by its path."""
         task, paths = task_for(plan.config), {}
         with self._ranks.together():
             for setting, dataset in self._request.datasets.items() if not self._ranks.local_rank else ():
@@ -169,8 +182,9 @@ class Session:
                 self._report(report.warnings, report.lines)
         return replace(plan, config=with_settings(plan.config, self._from_first_rank(paths)))
 
-    def _resolved(self, plan: Plan, dataset_size: int) -> Plan:
-        config = resolve(plan.config, plan.auto, self._ranks.count, self._from_first_rank(dataset_size))
+    def _resolved(self, plan: Plan, dataset: Dataset) -> Plan:
+        size, classes = self._from_first_rank([len(dataset), len(dataset.classes)])
+        config = resolve(plan.config, plan.auto, self._ranks.count, size, classes=classes)
         if config.optimizer.orthogonalise != plan.config.optimizer.orthogonalise:
             self._callbacks.note(f"data    under {LARGE_DATASET:,} samples, so the gradients are not orthogonalised")
         return replace(plan, config=config)
@@ -213,20 +227,37 @@ class Session:
         return dataset, batches
 
     def _recipe(
-        self, plan: Plan, dataset: Dataset, shapes: Shapes, batches: Batches, engine_config: EngineConfig, group: Group
+        self,
+        task: Task,
+        plan: Plan,
+        dataset: Dataset,
+        shapes: Shapes,
+        batches: Batches,
+        engine_config: EngineConfig,
+        group: Group,
     ) -> Recipe:
-        config, callbacks, task = plan.config, self._callbacks, task_for(plan.config)
+        config, callbacks = plan.config, self._callbacks
+        starts_run = self._ranks.is_first and plan.checkpoint is None
+        with self._ranks.together():
+            if self._ranks.local_rank == 0:
+                task.fetch()
         with self._ranks.together(), memory_for("the networks", config):
-            if self._ranks.is_first and plan.checkpoint is None:
+            if starts_run:
                 check_new_networks(config, shapes, dataset, plan.given)
-            recipe = recipe_of(task, dataset, shapes, batches, engine_config, group)
-        for line in (*task.notes, describe_rates(config) if task.is_built_in else describe_recipe(recipe)):
+            recipe = recipe_of(
+                task, dataset, shapes, batches, engine_config, group, starts_run=starts_run, progress=callbacks.progress
+            )
+        for line in task.notes:
             callbacks.note(line)
         if not task.is_built_in:
             with self._ranks.alone(), memory_for("the step", config):
                 read = settings_read(config, dataset, shapes, batches, engine_config, group)
             with self._ranks.together():
                 check_settings_read(config, read, plan.given, callbacks.note)
+                if "train.steps" in plan.auto and recipe.schedule_steps is None and read & set(LENGTH_KEYS):
+                    raise UserError(
+                        f"the task {task.name} reads the run's length before --minutes can fix it; give --steps"
+                    )
                 if self._ranks.is_first and "generator.lr_schedule" in read:
                     check_plan_learns(plan, callbacks.warn)
         return recipe
@@ -234,7 +265,7 @@ class Session:
     def _previews(self, checkpoint: Checkpoint, dataset: Dataset, device: torch.device) -> Previews:
         config, scorer = checkpoint.config, None
         if config.eval.every:
-            self._callbacks.busy("loading the feature network and scoring the real set")
+            self._callbacks.busy("loading the feature network and scoring the real data")
             with memory_for("the scoring", config):
                 scorer = training_scorer(config, dataset, device)
             for line in scorer.warnings:
@@ -270,6 +301,27 @@ class Session:
                 engine.restore(saved, 0)
                 engine.step()
                 engine.restore(saved, start)
+
+    def _timed(self, plan: Plan, engine: Engine, draw_grid: Callable[[], object] | None) -> Config:
+        """With the steps that fit in `train.minutes`, and all that follows from them."""
+        config, ranks = plan.config, self._ranks
+        self._callbacks.busy("timing the first steps")
+        with ranks.alone(), memory_for("the step", config):
+            step = seconds_per_step(engine, ranks, config.train.minutes)
+        began = time.perf_counter()
+        with ranks.together():
+            if draw_grid is not None:
+                draw_grid()
+        now = time.perf_counter()
+        steps = steps_that_fit(config, plan.auto, now - self._began, step, now - began, self._callbacks.warn)
+        config = with_settings(config, {"train.steps": self._from_first_rank(steps)})
+        config = resolve(config, awaiting_timing(plan.auto), ranks.count)
+        if engine.recipe.schedule_steps is not None:
+            engine.recipe.schedule_steps.fill_(config.schedule.steps)
+        self._callbacks.note(
+            f"time    {config.train.steps:,} steps of {1000 * step:,.1f} ms fit in {config.train.minutes:g} min"
+        )
+        return config
 
     def _share_state(self, engine: Engine) -> None:
         """The other ranks take the first one's state, so they need not see its disk."""

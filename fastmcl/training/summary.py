@@ -49,7 +49,7 @@ def _rate(config: Config, side: NetworkSettings) -> str:
 
 
 def describe_rates(config: Config) -> str:
-    """Of a built-in task, once the set's size has decided those that are derived."""
+    """Of a built-in task, once the dataset's size has decided those that are derived."""
     return f"rates   generator {_rate(config, config.generator)}; discriminator {_rate(config, config.discriminator)}"
 
 
@@ -61,5 +61,5 @@ def describe_recipe(recipe: Recipe) -> str:
 
 def describe_placement(size: int, resident: bool) -> str:
     if resident:
-        return f"data    moved to the card, which has room for its {format_bytes(size)}"
-    return f"data    stays streamed: the run leaves the card no room for its {format_bytes(size)}"
+        return f"data    moved to the GPU, which has room for its {format_bytes(size)}"
+    return f"data    stays streamed: the run leaves the GPU no room for its {format_bytes(size)}"

@@ -13,6 +13,7 @@ from fastmcl.cli.app import main
 from fastmcl.config.resolve import load_config
 from fastmcl.runs.folder import RunFolder
 from fastmcl.tasks.task import task_for
+from helpers.backbones import tiny_backbone
 
 FASTMCL = [sys.executable, "-m", "fastmcl"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -25,6 +26,8 @@ SMALL_MODELS = {"stylegan2": _AT_32, "drit": _AT_32 | {"model.width": 2}, "stack
 
 def small_settings(preset):
     config = load_config(preset)
+    if config.critic.backbone:
+        return TINY | {"train.latent_batch": 8, "model.heads": 4, "critic.backbone": f"{tiny_backbone()}@32"}
     return SMALL_MODELS.get(config.model.kind, TINY) | (
         {"penalty.mode_seeking": 1.0} if task_for(config).condition else {}
     )

@@ -30,10 +30,10 @@ def full(*arguments, **options):
 @pytest.mark.parametrize(
     ("owner", "method", "what", "setting"),
     [
-        (ArrayBatches, "move_to_device", "the set", "data.placement"),
+        (ArrayBatches, "move_to_device", "the dataset", "data.placement"),
         (TrainingState, "__init__", "the networks", "model.width"),
         (Engine, "prepare", "the step", "train.accumulate"),
-        (TrainedRun, "generate", "the sample sheet", "model.width"),
+        (TrainedRun, "generate", "the sample grid", "model.width"),
         (Features, "__call__", "the scoring", "eval.features"),
         (TrainedRun, "real_experts", "the scoring", "eval.every"),
     ],
@@ -70,7 +70,7 @@ def test_the_set_gets_what_the_peak_and_other_processes_leave(monkeypatch, free,
     assert memory.room_for_dataset(torch.device("cuda")) == room * GB
 
 
-@pytest.mark.parametrize(("room", "said"), [(GB, "moved to the card"), (100, "stays streamed")])
+@pytest.mark.parametrize(("room", "said"), [(GB, "moved to the GPU"), (100, "stays streamed")])
 def test_on_a_card_the_set_is_placed_last_and_the_run_is_the_same(fastmcl, tiny, monkeypatch, room, said):
     fastmcl("train", *tiny, "--out", "plain", "--steps", 3, *SCORED)
     events = []

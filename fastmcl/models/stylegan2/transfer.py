@@ -89,10 +89,10 @@ def inherit_generator(own: Weights, sides: list[int], trained: Weights, trained_
     found = _matched(own, sides, adapted, trained_sides, _generator_place)
 
     for stage, side in enumerate(sides):
-        if f"{side} px ToRGB" in found.fresh:  # At random it would bury the picture that the other stages draw.
+        if f"{side} px ToRGB" in found.fresh:  # At random it would bury the image that the other stages draw.
             for key in (f"stages.{stage}.to_image.weight", f"stages.{stage}.bias"):
                 found.weights[key] = torch.zeros(own[key].shape)
-    if channels == 4 and trained_channels < 4:  # The pictures start opaque.
+    if channels == 4 and trained_channels < 4:  # The images start opaque.
         found.weights[f"stages.{len(sides) - 1}.bias"][3] = 1
     noise = {_generator_place(key, trained_sides): trained[key] for key in trained if key.endswith("fixed_noise")}
     for key, tensor in own.items():

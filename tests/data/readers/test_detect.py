@@ -93,7 +93,7 @@ def test_training_and_pack_print_the_same_account_also_from_the_cache(fastmcl, t
     for run in ("first", "second"):
         result = fastmcl("train", *tiny, "--data", "set", "--out", run, "--steps", 1)
         assert set(account) <= set(result.out.splitlines())
-        assert "a set of 3 samples is smaller than train.batch, 8, so every batch repeats some" in result.err
+        assert "a dataset of 3 samples is smaller than train.batch, 8, so every batch repeats some" in result.err
 
 
 def test_a_copy_beside_the_images_is_named_and_a_larger_set_must_be_chosen(load, write):
