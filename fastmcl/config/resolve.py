@@ -38,7 +38,7 @@ DERIVABLE_KEYS = (
 SIDES = (16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 """What `data.size = "auto"` chooses from. A CPU stops at `CPU_SIDE`."""
 CPU_SIDE = 64
-MOST_CLUSTERS = 128
+FEWEST_CLUSTERS, MOST_CLUSTERS = 32, 128
 AUTO_SAMPLE_GRIDS = 8
 ABLATED = (
     "triton_norm", "triton_adam", "joint_batch", "pad_channels", "sub_pixel",
@@ -67,8 +67,9 @@ def derive(
 ) -> dict[str, Any]:
     """The values of the settings `auto`, from the config's others. `image_side` is the typical image's shorter one."""
     derived = _for_the_machine(config, image_side) if {"data.size", "model.width"} & set(auto) else {}
-    # About 30 images a head, so that its cluster is one kind of image and still has variety to learn.
-    clusters = min(max(2 ** round(math.log2(max(dataset_size / 30, 1))), 2), MOST_CLUSTERS)
+    # About 30 images a head. But a few heads collapse, so a small dataset gets as many as it can fill.
+    usual = min(max(2 ** round(math.log2(dataset_size / 30)), FEWEST_CLUSTERS), MOST_CLUSTERS)
+    clusters = max(min(usual, dataset_size // 3), min(dataset_size, 2))
     derived["model.heads"] = max(clusters, classes) if classes <= MAX_HEADS else clusters
     config = with_settings(config, {key: derived[key] for key in auto if key in derived})
     steps = config.train.steps  # A timed run's is a placeholder until it has been timed.

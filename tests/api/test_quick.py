@@ -157,7 +157,7 @@ def test_any_shape_and_any_generator_trains(changes):
     assert result.sample(2).shape == (2, *size, channels) and np.isfinite(result.metrics[-1]["generator.loss"])
 
 
-@pytest.mark.parametrize(("side", "count", "size", "heads"), [(200, 5, 64, 2), (50, 250, 48, 8), (28, 120, 28, 4)])
+@pytest.mark.parametrize(("side", "count", "size", "heads"), [(200, 5, 64, 2), (50, 120, 48, 32), (28, 30, 28, 10)])
 def test_the_size_and_the_heads_follow_the_data(fastmcl, side, count, size, heads):
     np.save("images.npy", np.random.default_rng(0).integers(0, 255, (count, side, side + 9, 3), np.uint8))
     small = {key: small_settings("quick")[key] for key in ("critic.backbone", "model.width")}
