@@ -39,7 +39,7 @@ SIDES = (16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 25
 """What `data.size = "auto"` chooses from. A CPU stops at `CPU_SIDE`."""
 CPU_SIDE = 64
 FEWEST_CLUSTERS, MOST_CLUSTERS = 32, 128
-AUTO_SAMPLE_GRIDS = 8
+AUTO_SAMPLE_GRIDS, LONGEST_PERIOD = 8, 2000
 ABLATED = (
     "triton_norm", "triton_adam", "joint_batch", "pad_channels", "sub_pixel",
     "batch_orthogonal", "triton_filter", "batch_styles",
@@ -73,7 +73,7 @@ def derive(
     derived["model.heads"] = max(clusters, classes) if classes <= MAX_HEADS else clusters
     config = with_settings(config, {key: derived[key] for key in auto if key in derived})
     steps = config.train.steps  # A timed run's is a placeholder until it has been timed.
-    period = max(50, math.ceil(steps / AUTO_SAMPLE_GRIDS))
+    period = min(max(50, math.ceil(steps / AUTO_SAMPLE_GRIDS)), LONGEST_PERIOD)
     derived |= {"train.steps": steps, "schedule.steps": steps, "train.log_every": min(max(steps // 40, 10), 100)}
     derived |= {"train.sample_every": period, "train.checkpoint_every": period}
     derived |= _optimisation(config, auto, ranks, dataset_size)
@@ -92,7 +92,7 @@ def _for_the_machine(config: Config, image_side: int) -> dict[str, Any]:
 def _optimisation(config: Config, auto: Collection[str], ranks: int, dataset_size: int) -> dict[str, Any]:
     """The batch, R1 and EMA follow StyleGAN2-ADA."""
     pixels, batch = math.prod(height_and_width(config.data.size)), config.train.batch
-    if "train.batch" in auto and config.critic.backbone:  # Its gradients are clean, so more steps beat larger ones.
+    if "train.batch" in auto and config.critic.backbone:  # Its step is dear, and more steps beat larger ones.
         batch = ranks * max(8, 32 // ranks if is_cuda(choose_device(config.engine.device)) else 0)
     elif "train.batch" in auto:
         batch = ranks * max(1, min(4096 // math.isqrt(pixels), 32, 64 // ranks))

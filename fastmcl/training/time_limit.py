@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from statistics import fmean
 
 from fastmcl.config import Config
-from fastmcl.config.resolve import AUTO_SAMPLE_GRIDS
+from fastmcl.config.resolve import AUTO_SAMPLE_GRIDS, LONGEST_PERIOD
 from fastmcl.device import synchronize
 from fastmcl.distributed.ranks import Ranks
 from fastmcl.engine.engine import Due, Engine
@@ -42,7 +42,7 @@ def steps_that_fit(
         warn(f"preparing took {spent:.0f} of the {allowed:.0f} seconds, so the run will end later than asked")
     left = max(allowed - spent, LEAST_SHARE * allowed)
     if "train.sample_every" in auto:
-        steps = (left - AUTO_SAMPLE_GRIDS * grid) / step
+        steps = min((left - AUTO_SAMPLE_GRIDS * grid) / step, left / (step + grid / LONGEST_PERIOD))
     else:
         steps = (left - grid) / (step + grid / config.train.sample_every)
     return round(min(max(steps, 1), 2**31 - 1))
