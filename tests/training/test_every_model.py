@@ -25,9 +25,11 @@ def test_the_kernels_and_whole_graph_tracing_follow_eager(preset, device, traced
     overrides = EVERYTHING | {"engine.precision": "fp32", "engine.cuda_graph": False, "optimizer.lr": 1e-5}
     eager = tiny_losses(3, overrides | {"engine.compile": False, "loss.backend": "torch"}, preset, device)
     with tiny_engine(overrides | {"engine.compile": True, "loss.backend": "triton"}, preset, device) as engine:
-        # One graph for each loss, one that closes the step, and one for each side that is orthogonalised.
+        # One graph for each loss, one that closes the step, one for each orthogonalised side and one for a schedule.
         orthogonalised_sides = 2 if preset == "mnist-conditional" else 0
-        assert traced_only.count == len({phase.loss for phase in engine.recipe.phases}) + 1 + orthogonalised_sides
+        schedules = 1 if preset in ("mnist-conditional", "translation") else 0
+        phases = len({phase.loss for phase in engine.recipe.phases})
+        assert traced_only.count == phases + 1 + orthogonalised_sides + schedules
         with torch.compiler.set_stance("fail_on_recompile"):
             torch.testing.assert_close(losses(engine, 3), eager, rtol=1e-3, atol=1e-3)
 
