@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import torch
 
-from fastmcl.bench.plain_loop import STYLES, PlainLoop
+from fastmcl.bench.plain_loop import STYLES, PlainLoop, baseline_precision
 from fastmcl.bench.plain_loss import PlainHead
 from fastmcl.config import Config
 from fastmcl.config.data import height_and_width
@@ -65,7 +65,8 @@ def build_loop(
     if row == "fastmcl":
         return build_engine(config, small_set_recipe(config, dataset, engine_config), engine_config)
     channels_last = STYLES[row].mixed and task_for(config).family.tuned
-    plain = dataclasses.replace(engine_config, channels_last=channels_last, joint_batch=False)
+    precision = baseline_precision(engine_config.device) if STYLES[row].mixed else "fp32"
+    plain = dataclasses.replace(engine_config, precision=precision, channels_last=channels_last, joint_batch=False)
     recipe = small_set_recipe(config, dataset, plain, head_type=PlainHead)
     return PlainLoop(recipe, STYLES[row], plain.device, config.train.accumulate, channels_last)
 

@@ -65,6 +65,11 @@ def test_a_sound_machine_passes(check, precision):
     ]
 
 
+def test_clusters_that_rounding_would_move_are_no_mismatch(check):
+    _, found = check("quick", small_settings("quick") | {"engine.precision": "bf16", "model.heads": 32})
+    assert None not in [found[f"{side} gradients"]["error"] for side in ("discriminator", "generator")]
+
+
 @needs_interpreter
 @pytest.mark.parametrize(("precision", "triton_adam"), [("bf16", True), ("fp16", True), ("fp16", False)])
 def test_sound_updates_pass_with_every_option(check, precision, triton_adam):

@@ -74,8 +74,11 @@ def mismatches(run, plain_run):
 
 
 PAIRS = {"train.batch": 2, "train.latent_batch": 2}
+UNEQUAL_CLUSTERS = {"model.heads": 3}
+"""With equal ones the hinge's gradient of a head's bias cancels, and Adam then moves it by the rounding."""
 FAMILIES = {
     "stylegan2": ("photos", EVERYTHING | {"penalty.path_length_every": 2, "model.conditional": True} | PAIRS),
+    "light with cluster heads": ("quick", UNEQUAL_CLUSTERS),
     "drit": ("translation", {}),
     "stackgan": ("text-to-image", {}),
     "dcgan with classes and R1": ("mnist-conditional", EVERYTHING),
@@ -127,10 +130,14 @@ def test_16_bits_resume_exactly_and_follow_fp32(precision, data_for, fastmcl):
     assert found["discriminator.loss"] == pytest.approx(plain["discriminator.loss"], rel=0.01)
 
 
-def test_two_ranks_end_where_two_plain_ranks_do(data_for):
-    data, chosen = data_for("celeba"), TINY | FP32 | MOVING | EVERYTHING | {"optimizer.orthogonalise": "all"}
-    finish(start(*TORCHRUN, "--nproc-per-node=2", "-m", "fastmcl", *train("celeba", data, chosen | ON_CPU, "plain")))
-    compute_on_the_tuned_path(train("celeba", data, chosen, "tuned"), ranks=2)
+@pytest.mark.parametrize(
+    ("preset", "overrides"),
+    [("celeba", MOVING | EVERYTHING | {"optimizer.orthogonalise": "all"}), ("quick", UNEQUAL_CLUSTERS)],
+)
+def test_two_ranks_end_where_two_plain_ranks_do(preset, overrides, data_for):
+    data, chosen = data_for(preset), small_settings(preset) | FP32 | overrides
+    finish(start(*TORCHRUN, "--nproc-per-node=2", "-m", "fastmcl", *train(preset, data, chosen | ON_CPU, "plain")))
+    compute_on_the_tuned_path(train(preset, data, chosen, "tuned"), ranks=2)
     assert json.loads(Path("computed-1.json").read_bytes())["done"]["nccl"] > 0
     assert mismatches("tuned", "plain") == {}
 

@@ -1,5 +1,6 @@
 """StyleGAN2 and the conditional recipes get all that the engine and the commands give DCGAN."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -41,12 +42,13 @@ def test_bf16_and_the_plain_layout_follow_the_default(preset):
         torch.testing.assert_close(tiny_losses(1, EVERYTHING | overrides, preset), expected, rtol=0.1, atol=0)
 
 
-@pytest.mark.parametrize("preset", OTHER_MODELS)
+@pytest.mark.parametrize("preset", [*OTHER_MODELS, "quick"])
 def test_the_benchmarks_plain_loop_does_the_same_arithmetic(preset, monkeypatch):
-    config = tiny_config(EVERYTHING | {"engine.channels_last": False, "generator.clip_norm": 0.5}, preset)
-    plain, engine = (
-        build_loop(config, row, engine_config_for(config, torch.device("cpu"))) for row in ("eager fp32", "fastmcl")
-    )
+    overrides = {"model.heads": 3} if preset == "quick" else EVERYTHING
+    config = tiny_config(overrides | {"engine.channels_last": False, "generator.clip_norm": 0.5}, preset)
+    tuned = engine_config_for(config, torch.device("cpu"))
+    plain = build_loop(config, "eager fp32", replace(tuned, precision="bf16"))  # The row decides the precision.
+    engine = build_loop(config, "fastmcl", tuned)
     monkeypatch.setattr("fastmcl.engine.engine.seed_device", lambda *_: None)  # Leaves the noise to this test's seeds.
 
     def weights(loop):

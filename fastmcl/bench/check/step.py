@@ -130,18 +130,25 @@ def _switched_off(keys: list[str]) -> str:
 
 
 def _findings(fit: Fit, device: torch.device, note: Callable[[str], None]) -> list[Finding]:
-    engine_config = engine_config_for(fit.config, device)
+    engine_config, networks = engine_config_for(fit.config, device), State()
+
+    def common_start(engine: TappedEngine) -> State:
+        """With the first engine's networks: what a recipe measures on the data, as clusters, varies by rounding."""
+        own = engine.state.snapshot()
+        if not networks:
+            networks.update({key: value for key, value in own.items() if key.startswith(("network.", "average."))})
+        return own | networks
 
     def reference(changes: dict[str, Any]) -> Gradients:
         with (
             torch.autograd.graph.save_on_cpu() if fit.offloaded else nullcontext(),
             tapped_engine(with_settings(fit.config, PLAIN | changes), device, fit.offloaded) as engine,
         ):
-            return _gradients(engine, engine.state.snapshot())
+            return _gradients(engine, common_start(engine))
 
     def examine(changes: dict[str, Any]) -> dict[str, Finding]:
         with tapped_engine(with_settings(fit.config, changes), device, fit.offloaded) as engine:
-            start = engine.state.snapshot()
+            start = common_start(engine)
             tuned = _gradients(engine, start)
             found = [*(_compare(phase, tuned, eager, exact) for phase in exact), _orthogonalising(engine)]
             # The replay starts from moved weights, so that a graph which still reads the first ones is caught.

@@ -5,6 +5,7 @@ import inspect
 import numpy as np
 import triton
 import triton.language as tl
+from scipy.special import erf
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.runtime import interpreter
@@ -14,6 +15,7 @@ LIBDEVICE = {
         name: getattr(np, name)
         for name in ["ceil", "cos", "exp", "exp2", "expm1", "floor", "log", "log1p", "sin", "sqrt", "tanh", "trunc"]
     },
+    "erf": erf,
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
