@@ -20,6 +20,8 @@ from fastmcl_kernels.tiles import ceil_div, narrow, power_of_two
 
 SECTOR_CHANNELS = 16
 """In 16 bits, a narrower tile would use only part of each 32-byte sector that it reads."""
+MOST_REGISTERS = 128
+"""Two programs of eight warps then share an SM. Left to itself, ptxas spills to fit a third."""
 
 
 class Split(NamedTuple):
@@ -350,7 +352,7 @@ def launch_norm_forward(
     norm_forward_kernel[plan.grid(plan.rewriting)](
         x, y, weight, bias, partials, statistics, running_mean, running_var, batches_tracked,
         plan.reducing, plan.rewriting, plan.channels, momentum, eps, negative_slope,
-        GROUPS=plan.groups, BLOCK_P=plan.block_p, **plan.options(plan.rewriting),
+        GROUPS=plan.groups, BLOCK_P=plan.block_p, maxnreg=MOST_REGISTERS, **plan.options(plan.rewriting),
     )  # fmt: skip
     return y, statistics
 
