@@ -1,7 +1,6 @@
 """Scoring batches of samples against one real dataset."""
 
 import hashlib
-import importlib.util
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from fastmcl.config.local_paths import require_paths
 from fastmcl.data.arrays import release_pages, slices
 from fastmcl.data.cache import cache_folder
 from fastmcl.data.dataset import Dataset
-from fastmcl.data.report import Progress
+from fastmcl.data.report import Progress, no_progress
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features, load_features
 from fastmcl.evaluation.per_class import ENOUGH, Classed, ClassScores, class_scores
@@ -97,13 +96,11 @@ class Scorer:
         count: int,
         seed: int,
         data: DataSettings,
-        progress: Progress = lambda done, total: None,
+        progress: Progress = no_progress,
         *,
         in_full: bool = False,
     ) -> None:
         """`in_full` adds the slow scores, which training does without: the k-NN ones, and each class's."""
-        if importlib.util.find_spec("sklearn") is None:
-            raise UserError("scoring needs the package scikit-learn: install fastmcl's extra [eval]")
         from fastmcl.evaluation.modes import modes_of  # SciPy takes a while to import.
 
         self._real, self._features, self._count, self._seed, self._progress = real, features, count, seed, progress

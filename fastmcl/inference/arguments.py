@@ -8,7 +8,7 @@ from os import PathLike
 from os.path import expanduser
 from pathlib import Path
 
-from fastmcl.data.report import Progress
+from fastmcl.data.report import Progress, no_progress
 from fastmcl.errors import UserError
 
 AnyPath = str | PathLike[str]
@@ -20,7 +20,7 @@ class Feedback:
     """Where a call's warnings and progress go."""
 
     warn: Callable[[str], None] = warnings.warn
-    progress: Callable[[str], Progress] = lambda activity: lambda done, total: None
+    progress: Callable[[str], Progress] = lambda activity: no_progress
     """From an activity's name to the function that is told how far it has come."""
     wrote: Callable[[Path], None] = lambda path: None
     """Told of each file that `eval` writes."""

@@ -28,7 +28,7 @@ from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import open_checkpoint
 from fastmcl.tasks.augment import Augmenter
 from fastmcl.tasks.conditions import Pick, as_condition
-from fastmcl.tasks.networks import build_networks, noise_size
+from fastmcl.tasks.networks import build_networks, example_inputs, noise_size
 from fastmcl.tasks.real_data import load_real_data
 from fastmcl.tasks.task import task_for
 
@@ -102,7 +102,7 @@ class TrainedRun:
         self.heads = None if self.is_snapshot else self.task.heads
         self.pixels = math.prod(self.shapes.sample[1:])
         self.batch = self.piece = max(8, min(256, 2**20 // self.pixels))
-        self.is_built_in = self.task.family.build.__module__.startswith("fastmcl.")
+        self.is_built_in = self.task.family.is_built_in
         """Such a generator's samples never affect each other."""
         if self.is_built_in and is_cpu(self.device) and not self.shapes.are_points:
             self.piece = max(2, min(64, 2**16 // self.pixels))
@@ -167,8 +167,7 @@ class TrainedRun:
 
     def example_inputs(self) -> tuple[Tensor, ...]:
         """A batch of two for the generator."""
-        inputs = torch.zeros(2, self.noise_size), *self.condition.example_inputs(self.shapes)
-        return tuple(x.to(self.device) for x in inputs)
+        return tuple(x.to(self.device) for x in example_inputs(self.task, self.shapes))
 
     def inputs(self, seed: int, pick: Pick | None) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """Endless batches of noise and conditions. A seed gives the same ones on any device."""

@@ -1,5 +1,6 @@
 """What the loss takes and gives, for one feature map and for several."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -61,6 +62,10 @@ class SummedLoss(NamedTuple):
     """Each map's own loss and statistics."""
 
 
+def total(terms: Sequence[Tensor | LossOutput | SummedLoss]) -> Tensor:
+    losses = [term if isinstance(term, Tensor) else term.loss for term in terms]
+    return losses[0] if len(losses) == 1 else torch.stack(losses).sum()
+
+
 def summed(outputs: list[LossOutput]) -> SummedLoss:
-    total = outputs[0].loss if len(outputs) == 1 else torch.stack([output.loss for output in outputs]).sum()
-    return SummedLoss(total, outputs)
+    return SummedLoss(total(outputs), outputs)

@@ -1,6 +1,6 @@
 """What the recipes have in common: their inputs, schedules, augmentation and lazy regularisers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -140,3 +140,7 @@ def lazy_phase(
 
 def statistics(output: LossOutput) -> Statistics:
     return {**output.terms, "share": output.counts.float()}
+
+
+def mean_terms(outputs: Sequence[LossOutput], *names: str) -> Statistics:
+    return {name: torch.stack([output.terms[name] for output in outputs]).mean() for name in names}

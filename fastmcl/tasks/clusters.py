@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,13 +16,12 @@ from fastmcl.data.dataset import Dataset
 from fastmcl.device import seeded
 from fastmcl.engine.recipe import Phase, Recipe, SharedPass, Statistics
 from fastmcl.errors import UserError
-from fastmcl.loss.functional import LossOutput
 from fastmcl.models.backbone import Backbone
 from fastmcl.models.feature_critic import FeatureCritic
 from fastmcl.models.frozen_features import FrozenFeatures
 from fastmcl.models.registry import ModelSpec
 from fastmcl.models.steered import EMBEDDING_SIZE, Steered
-from fastmcl.tasks.adversarial import Adversarial
+from fastmcl.tasks.adversarial import Adversarial, mean_terms
 from fastmcl.tasks.clustering import BATCH, cluster
 from fastmcl.tasks.conditions import Condition, NoCondition
 from fastmcl.tasks.critic import Critic, Maps
@@ -48,10 +47,6 @@ class Assignment(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.heads.index_select(0, rows).long()
-
-
-def _means(outputs: Sequence[LossOutput], *names: str) -> Statistics:
-    return {name: torch.stack([output.terms[name] for output in outputs]).mean() for name in names}
 
 
 class ClusterGan(Adversarial):
@@ -139,7 +134,7 @@ class ClusterGan(Adversarial):
         output = self.judge.discriminator_loss(
             real_maps, fake_maps, labels=heads, fake_labels=heads, balance_scale=balance_scale, lcnn_scale=lcnn_scale
         )
-        shown = _means(output.maps, "expert", "fake") | self.adapt_augmentation(self.judge, real_maps, fake_maps)
+        shown = mean_terms(output.maps, "expert", "fake") | self.adapt_augmentation(self.judge, real_maps, fake_maps)
         return output.loss, shown
 
     def generator_loss(self, step: Tensor, *inputs: Tensor) -> tuple[Tensor, Statistics]:
@@ -147,7 +142,7 @@ class ClusterGan(Adversarial):
         *fake, miss = source if self.reuses_fakes else self.fakes(source[0], rows)
         maps = self.judge.learned_features(fake)
         output = self.judge.generator_loss(maps, labels=self.assignment(rows), balance_scale=self.scales(step)[0])
-        shown = _means(output.maps, "expert") | ({"code": miss} if self.code_weight else {})
+        shown = mean_terms(output.maps, "expert") | ({"code": miss} if self.code_weight else {})
         return output.loss + self.code_weight * miss, shown
 
 
@@ -184,9 +179,13 @@ class ClustersTask(Task):
         generator = generator_and_body(self, dataclasses.replace(spec, latent=spec.latent + EMBEDDING_SIZE))[0]
         return {"generator": Steered(generator, self.config.model.heads, spec.latent)}
 
-    def fetch(self) -> list[Backbone]:
+    @cached_property
+    def _backbones(self) -> list[Backbone]:
         require_paths(self.config, "critic.backbone")
         return [Backbone(name, self.config.data.image_shape[1:]) for name in self.config.critic.backbones]
+
+    def fetch(self) -> list[Backbone]:
+        return self._backbones
 
     def recipe(self, context: Context) -> Recipe:
         heads, count, backbones = self.config.model.heads, len(context.dataset), self.fetch()

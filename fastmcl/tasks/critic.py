@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmcl.loss.functional import LossOutput
 from fastmcl.loss.head_list import discriminator_losses, generator_losses
 from fastmcl.loss.maps import SummedLoss
 from fastmcl.loss.modules import MCLHead
@@ -59,8 +58,3 @@ class Critic:
         """`[N]`: each sample's best head on the first map, or the commonest among its patches'."""
         features = self.features(samples, *conditions)[0]
         return self.heads[0].assign(features)[:, 0].reshape(len(features), -1).mode(1).values
-
-
-def total(terms: Sequence[Tensor | LossOutput | SummedLoss]) -> Tensor:
-    losses = [term if isinstance(term, Tensor) else term.loss for term in terms]
-    return losses[0] if len(losses) == 1 else torch.stack(losses).sum()

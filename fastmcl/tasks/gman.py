@@ -12,9 +12,9 @@ from fastmcl.config.schema import register_settings
 from fastmcl.config.values import Decay, Section, Weight
 from fastmcl.engine.recipe import Phase, Recipe, Statistics
 from fastmcl.errors import UserError
+from fastmcl.loss.maps import total
 from fastmcl.models.registry import ModelSpec
-from fastmcl.tasks.adversarial import Adversarial
-from fastmcl.tasks.critic import total
+from fastmcl.tasks.adversarial import Adversarial, mean_terms
 from fastmcl.tasks.networks import generator_and_body, head_for
 from fastmcl.tasks.task import Context, Networks, NewHead, Task, register_task
 
@@ -71,7 +71,7 @@ class Gman(Adversarial):
             outputs.append(critic.discriminator_loss(*maps, lcnn_scale=lcnn_scale))
             if self.split_batch or index == 0:  # So that each real image counts once.
                 augmentation = self.adapt_augmentation(critic, *maps)
-        means = {name: torch.stack([o.maps[0].terms[name] for o in outputs]).mean() for name in ("expert", "fake")}
+        means = mean_terms([output.maps[0] for output in outputs], "expert", "fake")
         return total(outputs), means | augmentation
 
     def r1(self, *drawn: Tensor) -> Tensor:

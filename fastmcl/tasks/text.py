@@ -15,10 +15,11 @@ from fastmcl.data.load import Loader
 from fastmcl.engine.recipe import Phase, Recipe, Statistics
 from fastmcl.errors import UserError
 from fastmcl.loss.functional import LossOutput
+from fastmcl.loss.maps import total
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, statistics
 from fastmcl.tasks.conditions import Condition, TextCondition
-from fastmcl.tasks.critic import Critic, Maps, total
+from fastmcl.tasks.critic import Critic, Maps
 from fastmcl.tasks.penalties import check_pairs, kl_from_standard_normal, paired
 from fastmcl.tasks.task import (
     BatchesOf,

@@ -15,12 +15,13 @@ from fastmcl.data.dataset import Dataset
 from fastmcl.data.load import Loader
 from fastmcl.engine.recipe import Phase, Recipe, Statistics
 from fastmcl.loss.functional import LossOutput
+from fastmcl.loss.maps import total
 from fastmcl.loss.reference import fake_loss, real_loss, soft_loss
 from fastmcl.models.drit import CONTENT_STRIDE, ContentDiscriminator
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, statistics
 from fastmcl.tasks.conditions import Condition, ImageCondition
-from fastmcl.tasks.critic import Critic, total
+from fastmcl.tasks.critic import Critic
 from fastmcl.tasks.crops import RandomCrops
 from fastmcl.tasks.penalties import kl_from_standard_normal
 from fastmcl.tasks.task import (
