@@ -44,7 +44,7 @@ def choose_device(name: str, local_rank: int | None = None) -> torch.device:
     if is_cpu(device):
         return torch.device("cpu")
     if device.type == "mps" and local_rank is not None:
-        raise UserError("the device mps trains in one process; leave out --gpus and torchrun")
+        raise UserError("the device mps trains in one process; leave out --nproc and torchrun")
     if local_rank and device.index is not None:
         raise UserError(f"several ranks cannot share the device {name}; choose their GPUs with CUDA_VISIBLE_DEVICES")
     index, found = device.index or local_rank or 0, device_count(device)

@@ -51,7 +51,7 @@ class ModelSettings(Section):
     conditional: bool = False
     """Give the generator and the discriminator each sample's class."""
     class_code: Literal["fixed", "learned"] = "fixed"
-    """How DCGAN's generator hears the class. A learned code drowns the noise, so that each class collapses."""
+    """DCGAN's class embedding: fixed or learned. A learned one drowns the noise, so that each class collapses."""
     options: dict[str, Option] = Field(default={})
     """A table of numbers, text, booleans and lists of them, which your own model gets as `spec.options`."""
 

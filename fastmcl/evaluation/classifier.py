@@ -1,4 +1,4 @@
-"""A small CNN, trained from a fixed seed on labelled real images, that says which class a image shows."""
+"""A small CNN, trained from a fixed seed on labelled real images, that says which class an image shows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -8,7 +8,7 @@ from fastmcl.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from fastmcl.runs.folder import RunFolder
 
 SMALL_SET = 5000
-"""Dataset. It is above any built-in network's count of features, up to which a covariance is singular."""
+"""In samples. It is above any built-in network's count of features, up to which a covariance is singular."""
 
 
 def ranking_score(scores: dict[str, Any]) -> str:

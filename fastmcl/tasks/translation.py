@@ -63,7 +63,7 @@ class TranslationSettings(Section):
     second_discriminators: bool = False
     """Give each domain a second discriminator, for the translations with a random attribute."""
     crop: Annotated[float, Field(ge=0.5, le=1)] = 1.0
-    """Train on random crops with this fraction of the side, rounded to 4 px. Dataset have the whole size."""
+    """Train on random crops with this fraction of the side, rounded to 4 px. Samples have the whole size."""
     flip: bool = False
     """Mirror each training image with probability ½."""
 
