@@ -12,6 +12,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, by the optimiser, it would hold on to the process group for ever.
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -50,5 +51,5 @@ for _ in range(steps):
 weights = sum(weight.double().sum().item() for net in (generator, body, head) for weight in net.parameters())
 shares = " ".join(f"{share:.3f}" for share in head.log_share.exp().tolist())
 sys.stdout.write(f"rank {dist.get_rank()}: the weights sum to {weights!r}, and the heads' shares are {shares}\n")
-dist.barrier()  # Gloo can abort a process that exits while its threads are finishing the last collective.
+del generator, body  # DDP would keep the group's threads alive, and Gloo's can abort the process as it exits.
 dist.destroy_process_group()

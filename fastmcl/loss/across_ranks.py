@@ -1,6 +1,7 @@
 """What the loss exchanges between ranks."""
 
 import math
+import weakref
 from typing import Any
 
 import torch
@@ -70,11 +71,16 @@ class Replica:
         self.broadcast_done = True
 
     def _hook(self, module: nn.Module, parameter: nn.Parameter, group: dist.ProcessGroup) -> None:
+        # Held strongly, a destroyed group would keep its threads, which can abort the process as it exits.
+        held = weakref.ref(group)
+
         def average(grad: Tensor | None) -> Tensor | None:
             if grad is None or not module.training:
                 return grad
-            mean = (grad.detach() / dist.get_world_size(group)).contiguous()
-            dist.all_reduce(mean, group=group)
+            if (alive := held()) is None:
+                raise RuntimeError("the process group over which this head averages its gradients has been destroyed")
+            mean = (grad.detach() / dist.get_world_size(alive)).contiguous()
+            dist.all_reduce(mean, group=alive)
             return mean
 
         parameter.register_hook(average)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fastmcl import LossConfig, MCLHead, discriminator_loss
+from fastmcl.loss.across_ranks import Replica
 from fastmcl.loss.head_list import MCLHeadList
 
 CASES = {
@@ -49,6 +51,21 @@ def list_results(backend, dtype, rank=0, ranks=1):
     second = heads.generator_loss(maps, labels=labels)
     (first.loss + 2 * second.loss).backward()
     return [x.float() for x in (*heads.buffers(), *(parameter.grad for parameter in heads.parameters()))]
+
+
+def test_a_head_lets_go_of_a_destroyed_group(tmp_path):
+    dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        group, layer = dist.new_group(), torch.nn.Linear(2, 1)
+        Replica().average_gradients(layer, group)
+        held = weakref.ref(group)
+        dist.destroy_process_group(group)
+        del group
+        assert held() is None
+        with pytest.raises(RuntimeError, match="has been destroyed"):
+            layer(torch.ones(2)).backward()
+    finally:
+        dist.destroy_process_group()
 
 
 def run_rank(rank, folder):
