@@ -23,6 +23,8 @@ def launches(loss, leaves):
 
 
 if __name__ == "__main__":
+    # Autograd's GPU thread can abort a process that exits right after a backward pass.
+    torch.autograd.set_multithreading_enabled(False)
     heads = MCLHeadList(MCLHead(shape[0], 16, patches=True) for shape in SHAPES).cuda()
     real, fake = (
         [torch.empty(16, *shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for shape in SHAPES]

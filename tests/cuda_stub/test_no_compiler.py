@@ -13,6 +13,8 @@ from helpers.commands import TINY, finish, settings, start
 pytestmark = needs_cuda_build
 DROP_IN = """
 import torch, fastmcl
+# Autograd's GPU thread can abort a process that exits right after a backward pass.
+torch.autograd.set_multithreading_enabled(False)
 x = torch.randn(4, 8, device="cuda")
 head = fastmcl.MCLHead(8, 3).cuda()
 torch.compile(lambda: head.discriminator_loss(x, x).loss, backend="aot_eager", fullgraph=True)().backward()
