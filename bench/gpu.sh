@@ -12,6 +12,7 @@
 #
 # PYTHON    the interpreter; by default .venv's, or else python3
 # WHEELS    a folder of wheels that the machine lacks; by default .whl
+# BACKBONES what bench/first_blocks.py saved, by default in .backbones; without it quick needs the Hub or its cache
 # DATA      images to train on; by default it trains the ring, and random images for the speed
 # STEPS     the length of that run; by default 6000
 # PRESET    what the part stylegan2 measures; by default stylegan2-cifar10
@@ -19,7 +20,7 @@
 # LIMIT     the seconds that it may take; by default 520
 # DEVICE    by default cuda
 set -uo pipefail
-[ $# -ge 1 ] || { sed -n '2,20s/^# \?//p' "$0"; exit 2; }
+[ $# -ge 1 ] || { sed -n '2,21s/^# \?//p' "$0"; exit 2; }
 mkdir -p "$1" && out=$(realpath "$1") || exit 2
 part=${2:-all}
 data=${DATA:+$(realpath "$DATA")}
@@ -37,6 +38,10 @@ export PYTHONPATH="$PWD:$PWD/kernels:$work/site" FASTMCL_CACHE="$work/cache" PYT
 for wheel in "${WHEELS:-.whl}"/*.whl; do
   [ -e "$wheel" ] && "$python" -m zipfile -e "$wheel" "$work/site"
 done
+if [ -d "${BACKBONES:=.backbones}" ]; then
+  export HF_HUB_CACHE="$work/hub" HF_HUB_OFFLINE=1
+  "$python" bench/first_blocks.py restore "$BACKBONES" "$HF_HUB_CACHE" || exit 2
+fi
 "$python" -m fastmcl train ring --device "$device" --dry-run >/dev/null || exit 2
 
 failed=()
@@ -114,7 +119,7 @@ start_check() {
 start_checks() {
   local preset
   local -x OMP_NUM_THREADS=2
-  for preset in ${FAMILIES:-benchmark celeba ring mnist-conditional photos translation text-to-image}; do
+  for preset in ${FAMILIES:-benchmark celeba ring mnist-conditional quick photos translation text-to-image}; do
     start_check "$preset" "$preset"
   done
   [ -z "${FAMILIES:-}" ] || return 0

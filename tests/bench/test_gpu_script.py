@@ -24,6 +24,7 @@ def run(*part, **faults):
     Path("python").chmod(0o755)
     paths = {name.upper(): str(Path(name).absolute()) for name in ("python", "calls", "out")}
     settings = dict.fromkeys(("FAILS", "HANGS", "KILLS"), "nothing") | {"FAMILIES": "", "DATA": "."}
+    settings |= {"BACKBONES": "none", "WHEELS": "none"}
     result = subprocess.run(
         ["bash", "-c", 'echo $$ >out.pid; exec "$@"', "", SCRIPT, "out", *part],
         env=os.environ | paths | settings | faults | {"TMPDIR": str(Path.cwd())},
