@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fastmcl.bench.check.dropout import SameDropout
 from fastmcl.bench.check.kernels import check_kernels
 from fastmcl.bench.check.tapped import tapped_engine
 from fastmcl.config.resolve import load_config
@@ -228,3 +229,14 @@ def test_a_replay_that_reuses_its_noise_is_caught(check, monkeypatch, stale):
 
 def test_two_ranks_agree(check):
     assert check("benchmark", TINY, "--nproc", 2)[1]["ranks in agreement"]["error"] == 0
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_fp32_reference_drops_what_the_16_bit_step_dropped(in_place, device):
+    same, kept = SameDropout(), []
+    for dtype in (torch.bfloat16, torch.float32):
+        torch.manual_seed(0)
+        with same:
+            layer = torch.nn.Dropout(0.4, inplace=in_place)
+            kept.append(torch.stack([layer(torch.ones(4096, dtype=dtype, device=device)) for _ in range(2)]))
+    assert torch.equal(kept[0] != 0, kept[1] != 0) and kept[1].unique().tolist() == pytest.approx([0, 1 / 0.6])

@@ -5,10 +5,12 @@ import math
 import os
 import subprocess
 import sys
+import traceback
 
 import pytest
 import torch
 import torch.nn.functional as F
+from triton.errors import TritonError
 
 from fastmcl import LossConfig, discriminator_loss, generator_loss
 from fastmcl.loss import reference
@@ -230,8 +232,9 @@ def test_the_soft_loss_and_the_kernel_itself_refuse_an_unlisted_kind(device, mon
     monkeypatch.setattr("fastmcl_kernels.terms.KINDS", ("wgan",))
     config = LossConfig()
     object.__setattr__(config, "kind", "wgan")
-    with pytest.raises(Exception, match=r"unknown loss kind|fake_loss"):  # Triton wraps the error in its own.
+    with pytest.raises(TritonError) as raised:
         discriminator_loss(None, torch.zeros(2, 3, device=device), None, None, config, backend="triton")
+    assert "unknown loss kind" in "".join(traceback.format_exception(raised.value))  # Each caller wraps it again.
 
 
 def test_import_is_light_and_triton_never_falls_back():

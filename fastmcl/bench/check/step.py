@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastmcl.bench.check.dropout import SameDropout
 from fastmcl.bench.check.finding import Finding, relative_error, worst
 from fastmcl.bench.check.fitting import Fit, at_the_largest_fit
 from fastmcl.bench.check.tapped import Gradients, State, TappedEngine, loss_scale, release_memory, tapped_engine
@@ -139,10 +140,13 @@ def _findings(fit: Fit, device: torch.device, note: Callable[[str], None]) -> li
             networks.update({key: value for key, value in own.items() if key.startswith(("network.", "average."))})
         return own | networks
 
+    dropout = SameDropout()
+
     def reference(changes: dict[str, Any]) -> Gradients:
         with (
             torch.autograd.graph.save_on_cpu() if fit.offloaded else nullcontext(),
             tapped_engine(with_settings(fit.config, PLAIN | changes), device, fit.offloaded) as engine,
+            dropout,
         ):
             return _gradients(engine, common_start(engine))
 
@@ -156,9 +160,10 @@ def _findings(fit: Fit, device: torch.device, note: Callable[[str], None]) -> li
         return {finding.name: finding for finding in found}
 
     note("taking the plain step's gradients")
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = reference({"engine.precision": "fp32"})
-    eager = exact if not is_cuda(device) and engine_config.precision == "fp32" else reference({})
+    exact = eager = reference({})
+    if is_cuda(device) or engine_config.precision != "fp32":
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = reference({"engine.precision": "fp32"})
     note("compiling and checking the tuned step" if engine_config.compile else "checking the tuned step")
     findings, in_use = examine({}), _fast_paths_in_use(engine_config)
     for key in in_use:
