@@ -43,9 +43,8 @@ def soft_loss(s: Tensor, kind: Kind) -> Tensor:
         raise unknown_kind(kind)
     if s.requires_grad:
         return -(logsigmoid(s) + logsigmoid(-s)) / 2
-    size = s.abs()  # The same bits from one logsigmoid, which is most of the time of a term that is only reported.
-    larger = logsigmoid(size)
-    return -(larger + (larger - size)) / 2
+    size = s.abs()  # A CPU's logsigmoid would be most of the time of a term that is only reported.
+    return size / 2 - size.sigmoid().log()
 
 
 def top_heads(s: Tensor, experts: int) -> Tensor:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, layer_norm
+from torch.nn.functional import interpolate, layer_norm, linear
 
+from fastmcl.device import is_cuda
 from fastmcl.errors import UserError
 from fastmcl.pretrained import loading, name_and_side, weights_digest
 
@@ -27,7 +28,7 @@ def _created(name: str, **options: Any) -> Any:
     """`name` is a model on the Hub, a folder that holds its two files, or its weights file."""
     import timm
 
-    options |= {"pretrained": True, "num_classes": 0, "exportable": True}  # So attention is plain matrix products.
+    options |= {"pretrained": True, "num_classes": 0}
     if not Path(name).is_absolute():
         known = name.removeprefix("timm/")  # timm's own table spares a download of the config.
         return timm.create_model(f"hf-hub:{name}" if "/" in known else known, **options)
@@ -62,6 +63,25 @@ def _input_size(size: tuple[int, int], side: float, multiple: int) -> tuple[int,
     """It keeps the images' proportions, and has about the area of a square of that side."""
     height, width = (multiple * max(1, round(length * side / math.sqrt(math.prod(size)) / multiple)) for length in size)
     return height, width
+
+
+class _PatchEmbedding(nn.Module):
+    """A convolution whose patches do not overlap, as one matrix product. Its gradient is several times quicker so."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.patch, self.bias = layer.kernel_size, layer.bias
+        self.weight = nn.Parameter(layer.weight.movedim(1, -1).flatten(1))
+
+    @staticmethod
+    def fits(layer: nn.Module) -> bool:
+        if type(layer) is not nn.Conv2d or (layer.in_channels, layer.padding, layer.dilation) != (3, (0, 0), (1, 1)):
+            return False
+        return layer.kernel_size == layer.stride and layer.groups == 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.movedim(1, -1).unflatten(2, (-1, self.patch[1])).unflatten(1, (-1, self.patch[0]))
+        return linear(rows.transpose(2, 3).flatten(3), self.weight, self.bias).movedim(-1, 1)
 
 
 class Backbone(nn.Module):
@@ -106,6 +126,11 @@ class Backbone(nn.Module):
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> "Backbone":
         """Its weights in the type of the arithmetic, so that no step casts them."""
+        for name, layer in [*self.network.named_modules()]:
+            if _PatchEmbedding.fits(layer):
+                self.network.set_submodule(name, _PatchEmbedding(layer).requires_grad_(False))
+            if hasattr(layer, "fused_attn"):  # On a CPU, plain matrix products are quicker for so few patches.
+                layer.fused_attn = is_cuda(device)
         self.network.to(dtype=dtype, memory_format=torch.channels_last)
         return self.to(device)
 

@@ -24,6 +24,10 @@ from cuda_stub.planted import FAULTS
 from fastmcl.cli.app import main
 from fastmcl.engine import engine
 
+# The CPU has no twin of these kernels, so attention is computed by its parts.
+for switch in ("flash", "mem_efficient", "cudnn"):
+    getattr(torch.backends.cuda, f"enable_{switch}_sdp")(False)
+
 
 def status_of(command):
     sys.argv = ["fastmcl", *command]

@@ -28,6 +28,7 @@ FLAGS = ("--list", "--no-cubins")
 stub = ctypes.CDLL("libcuda.so.1")
 stub.stub_take.restype = ctypes.c_char_p
 triton_bytes = Counter()
+torch.backends.cuda.enable_cudnn_sdp(False)  # The stub has no plans for cuDNN's attention.
 
 
 def skip_cubins():

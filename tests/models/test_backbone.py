@@ -53,3 +53,14 @@ def test_a_wrong_local_file_is_explained(name, message):
     Path("x.safetensors").write_bytes(b"not weights")
     with pytest.raises(UserError, match=message):
         Backbone(str(Path(name).absolute()), (16, 16))
+
+
+@pytest.mark.parametrize("size", [(16, 16), (40, 64)])
+def test_placing_it_changes_neither_its_maps_nor_their_gradient(size):
+    backbone, images, results = Backbone(str(tiny_backbone()), size), torch.rand(2, 3, *size, requires_grad=True), []
+    for _ in range(2):
+        (features,) = backbone(images)
+        results.append([features, *torch.autograd.grad(features.cos().sum(), images)])
+        backbone.placed(torch.device("cpu"), torch.float32)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert not any(isinstance(layer, torch.nn.Conv2d) for layer in backbone.modules())
