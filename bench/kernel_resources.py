@@ -25,6 +25,7 @@ from fastmcl.loss import fused
 from fastmcl_kernels import adam, launch_norm_backward, launch_norm_forward
 from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 from fastmcl_kernels.low_pass import launch_low_pass
+from fastmcl_kernels.strided import launch_double, launch_halve, launch_image_gradient
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -149,6 +150,15 @@ def launch_filters(shape: tuple[int, int, int, int], dtype: torch.dtype) -> None
         launch_low_pass(x, empty((*shape[:2], out, out), dtype), 1.0, stride, padding, doubles=out == side * 2)
 
 
+def launch_convolutions(shape: tuple[int, int, int, int], channels: int, dtype: torch.dtype) -> None:
+    small, large = empty(shape, dtype), empty((shape[0], channels, 2 * shape[2], 2 * shape[3]), dtype)
+    weight = empty((shape[1], channels, 4, 4), dtype)
+    launch_double(small, weight, large)
+    if channels == 3:
+        launch_halve(large, weight, empty(shape[1:2]), small, 0.2)
+        launch_image_gradient(large, small)
+
+
 def launch_optimizer(sizes: list[int], dtype: torch.dtype) -> None:
     """The first tensor has no gradient, and the second a 16-bit copy unless `dtype` is fp32."""
     flat, steps, scalar = empty((2**24,)), empty((2**24 // LAUNCH_SETTINGS["adam"]["block"],)), empty(())
@@ -170,6 +180,9 @@ LAUNCHES: dict[str, Callable[[torch.dtype], None]] = {
     "norm-largest": partial(launch_norm, (1024, 64, 256, 256), 1024),
     "filters": partial(launch_filters, (32, 64, 256, 256)),
     "filters-rgb": partial(launch_filters, (32, 3, 128, 128)),
+    "convolutions-rgb": partial(launch_convolutions, (128, 64, 32, 32), 3),
+    "convolutions-narrow": partial(launch_convolutions, (128, 128, 16, 16), 64),
+    "convolutions-wide": partial(launch_convolutions, (128, 512, 4, 4), 256),
     "adam": partial(launch_optimizer, [512, 2**21, 2**19, 256, 10, 1]),
 }
 

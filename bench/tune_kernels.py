@@ -34,6 +34,7 @@ from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
 from fastmcl.files import write_atomically
 from fastmcl.layers.batch_norm import batch_norm_backward_op, batch_norm_op
 from fastmcl.layers.low_pass import LowPass
+from fastmcl.layers.strided import double_op, halve_image_op, image_gradient_op
 from fastmcl.loss.functional import DEFAULT_CONFIG
 from fastmcl_kernels.launch_settings import LAUNCH_SETTINGS
 
@@ -60,14 +61,14 @@ class Entry:
     """What is checked: the timed shapes, and those that use the most shared memory."""
 
 
-def loss_entry(timed: Shape, **choices: tuple[int, ...]) -> Entry:
+def loss_entry(*timed: Shape, **choices: tuple[int, ...]) -> Entry:
     def pairs(device: torch.device) -> Iterator[kernels.Pair]:
-        fewer = timed._replace(real=min(timed.real, 2**14), fake=min(timed.fake, 2**14))
+        fewer = timed[0]._replace(real=min(timed[0].real, 2**14), fake=min(timed[0].fake, 2**14))
         others = fewer._replace(heads=64, dtype="fp16"), fewer._replace(heads=256), fewer._replace(dtype="fp32")
-        for shape in (timed, *others):
+        for shape in (*timed, *others):
             yield kernels.loss_pair(shape[:4], DEFAULT_CONFIG, device, DTYPES[shape.dtype], device)
 
-    return Entry(choices, lambda device: [forward_and_backward("fastmcl", timed, device)], pairs)
+    return Entry(choices, lambda device: [forward_and_backward("fastmcl", shape, device) for shape in timed], pairs)
 
 
 def activation(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
@@ -122,12 +123,38 @@ def filter_entry(shapes: list[tuple[int, int, int, int]]) -> Entry:
     return Entry({"block": (512, 1024, 2048, 4096), "tile_rows": (4, 8, 16), "warps": (2, 4, 8)}, calls, pairs)
 
 
-FEW, MANY = Shape(64, 128, 8192, 10, "bf16"), Shape(65536, 65536, 512, 3, "bf16")
-WARPS, STAGES, CELLS, FEATURES = (2, 4, 8), (1, 2, 3, 4), (512, 1024, 2048, 4096), (32, 64, 128, 256)
+def convolution_entry(name: str, layers: slice, **choices: tuple[int, ...]) -> Entry:
+    shapes = kernels.TABLE_13_CONVOLUTIONS[layers]
+
+    def call(shape: tuple[int, ...], channels: int, device: torch.device) -> Call:
+        small, weight = activation(shape, device), activation((shape[1], channels, 4, 4), device)
+        large = activation((shape[0], channels, 2 * shape[2], 2 * shape[3]), device)
+        return {
+            "double": partial(double_op, small, weight),
+            "halve": partial(halve_image_op, large, weight, None, 0.2),
+            "gradient": partial(image_gradient_op, large, small),
+        }[name]
+
+    return Entry(
+        {"tile_rows": (64, 128, 256), "tile_features": (32, 64, 128), "warps": WARPS, "stages": STAGES} | choices,
+        lambda device: [call(*shape, device) for shape in shapes],
+        lambda device: (kernels.convolution_pair(*shape, device, BF16, device) for shape in shapes),
+    )
+
+
+FEW = Shape(64, 128, 8192, 10, "bf16")
+MANY = Shape(65536, 65536, 512, 3, "bf16"), Shape(65536, 65536, 64, 128, "bf16")
+"""A patch discriminator's rows, and those of `quick`'s largest map."""
+WARPS, STAGES, CELLS, FEATURES = (2, 4, 8), (1, 2, 3, 4), (512, 1024, 2048, 4096, 8192), (32, 64, 128, 256)
 GRIDS = (264, 512, 1056)
 ENTRIES = {
     "norm_backward": norm_entry(kernels.TABLE_13_NORMS, backward=True),
     "norm_forward": norm_entry(kernels.TABLE_13_NORMS, backward=False),
+    "double_wide": convolution_entry("double", slice(2, 4), tile_channels=(128, 256)),
+    "double_narrow": convolution_entry("double", slice(1, 2)),
+    "double_image": convolution_entry("double", slice(1)),
+    "halve_image": convolution_entry("halve", slice(1), stages=(1,)),
+    "image_gradient": convolution_entry("gradient", slice(1), programs=(132, 264, 528)),
     "low_pass": filter_entry([(32, 64, 256, 256), (32, 256, 64, 64), (32, 3, 128, 128)]),
     "adam": Entry(
         {"block": (1024, 2048, 4096, 8192), "warps": (4, 8, 16)},
@@ -140,11 +167,17 @@ ENTRIES = {
     ),
     "terms_few_rows": loss_entry(FEW, tile_cells=CELLS, warps=(4, 8, 16)),
     "gradients_many_rows": loss_entry(
-        MANY, tile_cells=CELLS, tile_features=FEATURES, programs=GRIDS, warps=WARPS, stages=STAGES
+        *MANY,
+        tile_rows=(32, 64, 128),
+        tile_cells=CELLS,
+        tile_features=FEATURES,
+        programs=GRIDS,
+        warps=WARPS,
+        stages=STAGES,
     ),
-    "project_many_rows": loss_entry(MANY, tile_rows=(32, 64, 128), tile_features=FEATURES, warps=WARPS, stages=STAGES),
-    "terms_many_rows": loss_entry(MANY, tile_cells=CELLS, programs=GRIDS, warps=WARPS),
-    "finish": loss_entry(MANY, tile_cells=CELLS, warps=WARPS),
+    "project_many_rows": loss_entry(*MANY, tile_rows=(32, 64, 128), tile_features=FEATURES, warps=WARPS, stages=STAGES),
+    "terms_many_rows": loss_entry(*MANY, tile_cells=CELLS, programs=GRIDS, warps=WARPS),
+    "finish": loss_entry(*MANY, tile_cells=CELLS, warps=WARPS),
 }
 """Those that take the most of a step come first."""
 

@@ -41,10 +41,10 @@ CPU_SIDE = 64
 FEWEST_CLUSTERS, MOST_CLUSTERS = 32, 128
 AUTO_SAMPLE_GRIDS, LONGEST_PERIOD = 8, 2000
 ABLATED = (
-    "triton_norm", "triton_adam", "joint_batch", "pad_channels", "sub_pixel",
+    "triton_norm", "triton_convolution", "triton_adam", "joint_batch", "pad_channels", "sub_pixel",
     "batch_orthogonal", "triton_filter", "batch_styles",
 )  # fmt: skip
-"""The optimisations that are not yet benchmarked on a GPU."""
+"""The fast paths that have a switch and a plain reference."""
 
 
 def auto_keys(settings: Mapping[str, Any]) -> tuple[str, ...]:
@@ -180,12 +180,15 @@ def resolve_engine(config: Config, family: "Family", device: torch.device) -> En
     with warnings.catch_warnings(action="ignore"):  # The op's one warning of a missing compiler; `notes` has it.
         triton = uses_triton(config.loss.backend, device)
     triton_norm = _decided(engine.triton_norm, launches and channels_last)
+    tensor_cores = on_gpu and precision != "fp32" and channels_last
+    triton_convolution = _decided(engine.triton_convolution, launches and tensor_cores and has("triton_convolution"))
     triton_adam = _decided(engine.triton_adam, launches and engine.fused_adam)
     triton_filter = _decided(engine.triton_filter, launches and channels_last and has("triton_filter"))
     compiled = _decided(engine.compile, launches)
     for setting, needs_triton in {
         "loss.backend": triton,
         "engine.triton_norm": triton_norm,
+        "engine.triton_convolution": triton_convolution,
         "engine.triton_adam": triton_adam,
         "engine.triton_filter": triton_filter,
         "engine.compile": compiled and on_gpu,
@@ -200,7 +203,6 @@ def resolve_engine(config: Config, family: "Family", device: torch.device) -> En
     capturable = on_gpu and (engine.fused_adam or triton_adam or precision != "fp16")
     if engine.cuda_graph is True and not capturable:
         raise UserError("engine.cuda_graph needs a CUDA device, and with fp16 it needs engine.fused_adam")
-    tensor_cores = on_gpu and precision != "fp32" and channels_last
     orthogonalises = config.optimizer.orthogonalise != "none"
     missing = missing_toolchain() if is_triton_gpu(device) else None
     return EngineConfig(
@@ -212,6 +214,7 @@ def resolve_engine(config: Config, family: "Family", device: torch.device) -> En
         channels_last=channels_last,
         fused_adam=engine.fused_adam,
         triton_norm=triton_norm,
+        triton_convolution=triton_convolution,
         triton_adam=triton_adam,
         weight_copies=family.tuned,
         joint_batch=_decided(engine.joint_batch, triton_norm),  # PyTorch's BatchNorm would split and join it again.

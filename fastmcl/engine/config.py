@@ -38,6 +38,7 @@ class EngineConfig:
     channels_last: bool
     fused_adam: bool
     triton_norm: bool
+    triton_convolution: bool
     triton_adam: bool
     weight_copies: bool
     """Whether the Triton Adam may keep 16-bit copies of the layers' weights."""
@@ -61,6 +62,7 @@ class EngineConfig:
         }
         fast_paths = {
             "Triton BatchNorm": self.triton_norm,
+            "Triton convolutions": self.triton_convolution,
             "Triton Adam": self.triton_adam,
             "joint batch": self.joint_batch,
             "padded channels": self.pad_channels,

@@ -198,6 +198,7 @@ class Engine:
         dtype, flat = DTYPES[config.precision], self.state.flat
         switches = {
             "triton_norm": config.triton_norm and first_order,
+            "triton_convolution": config.triton_convolution and first_order,
             "pad_channels": config.pad_channels,
             "sub_pixel": config.sub_pixel and first_order,
             "triton_filter": config.triton_filter,

@@ -6,11 +6,12 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv_transpose2d, pad
 
 from fastmcl.layers.batch_norm import norm_in_groups, triton_batch_norm
+from fastmcl.layers.strided import IMAGE_CHANNELS, is_strided, triton_doubled, triton_halved
 from fastmcl.layers.sub_pixel import sub_pixel_convolution
 from fastmcl.layers.switched import Switched
 
-PADDED_CHANNELS = 4
-"""NVIDIA's guide to convolutional layers gives this as enough for tensor cores in a first layer of stride 2."""
+PADDED_CHANNELS = 8
+"""cuDNN would pad fewer to this itself, in launches of its own."""
 
 
 def _negative_slope(layer: nn.Module | None) -> float | None:
@@ -21,8 +22,8 @@ def _negative_slope(layer: nn.Module | None) -> float | None:
 
 def _touches_the_image(layer: nn.Module) -> bool:
     if isinstance(layer, nn.Conv2d):
-        return layer.stride == (2, 2) and layer.in_channels < PADDED_CHANNELS
-    return isinstance(layer, nn.ConvTranspose2d) and layer.out_channels < PADDED_CHANNELS
+        return layer.stride == (2, 2) and layer.in_channels < IMAGE_CHANNELS
+    return isinstance(layer, nn.ConvTranspose2d) and layer.out_channels < IMAGE_CHANNELS
 
 
 def _with_zero_channels(x: Tensor) -> Tensor:
@@ -36,6 +37,13 @@ def padded_convolution(x: Tensor, layer: Any) -> Tensor:
         return conv2d(_with_zero_channels(x), weight, layer.bias, layer.stride, layer.padding)
     y = conv_transpose2d(x, weight, None, layer.stride, layer.padding)[:, : layer.out_channels]
     return y if layer.bias is None else y + layer.bias.to(y.dtype)[:, None, None]
+
+
+def _strided(x: Tensor, layer: Any, slope: float | None) -> tuple[Tensor, bool]:
+    """The layer's output, and whether that has been through the activation after it."""
+    if layer.transposed:
+        return triton_doubled(x, layer.weight, layer.bias), False
+    return triton_halved(x, layer.weight, layer.bias, 1.0 if slope is None else slope), slope is not None
 
 
 class FusedSequential(nn.Sequential, Switched):
@@ -53,6 +61,8 @@ class FusedSequential(nn.Sequential, Switched):
             slope = _negative_slope(following)
             if activated:
                 activated = False
+            elif self.triton_convolution and is_strided(layer, x):
+                x, activated = _strided(x, layer, slope)
             elif not isinstance(layer, nn.BatchNorm2d):
                 x = self._outermost(x, layer) if _touches_the_image(layer) else layer(x)
             elif self.triton_norm and layer.training and slope is not None:

@@ -113,7 +113,14 @@ def build_discriminator(spec: ModelSpec) -> nn.Module:
 @register_model(
     "dcgan",
     sizes=GridSizes(16, 256),
-    settings=("engine.sub_pixel", "model.conditional", "model.spectral_norm", "penalty.generator_lcnn", "train.recipe"),
+    settings=(
+        "engine.sub_pixel",
+        "engine.triton_convolution",
+        "model.conditional",
+        "model.spectral_norm",
+        "penalty.generator_lcnn",
+        "train.recipe",
+    ),
     tuned=True,
     discriminator=build_discriminator,
     inherited=("model.latent", "model.last_bias"),  # The small presets differ in these.

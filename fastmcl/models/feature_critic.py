@@ -5,6 +5,8 @@ import math
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+from fastmcl.layers.sequential import FusedSequential
+
 WIDTH, LATER_WIDTH = 128, 64
 WHOLE_MAPS, WHOLE_CHANNELS, WHOLE_SIDE = 2, 32, 8
 PIXEL_WIDTHS, PIXEL_SIDE = (16, 32), 4
@@ -40,7 +42,7 @@ def _pixels(channels: int, height: int, width: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for stage in range(max(2, int(math.log2(min(height, width) / PIXEL_SIDE)))):
         layers += _layer(nn.Conv2d(channels, channels := PIXEL_WIDTHS[min(stage, 1)], 4, 2, 1))
-    return nn.Sequential(*layers)
+    return FusedSequential(*layers)
 
 
 class FeatureCritic(nn.Module):

@@ -1,11 +1,14 @@
 """A light generator, after FastGAN's (Liu et al., 2021): one convolution at each size."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, leaky_relu, normalize
+from torch.nn.functional import interpolate, leaky_relu, normalize, pad
 
+from fastmcl.layers.strided import triton_doubled
+from fastmcl.layers.switched import Switched
 from fastmcl.models import dcgan
 from fastmcl.models.grid import GridSizes, base_grid
 from fastmcl.models.registry import ModelSpec, register_model
@@ -42,7 +45,14 @@ class _Coarse(nn.Module):
         return x + (noise * self.noise_strength.to(noise.dtype)).permute(0, 3, 1, 2)
 
 
-class Generator(nn.Module):
+def _enlarging_weight(weight: Tensor) -> Tensor:
+    """Nearest neighbours and then a 3×3 convolution are one transposed convolution, with 4/9 of the arithmetic."""
+    taps = pad(weight.transpose(0, 1).flip(2, 3), (1, 1, 1, 1))
+    rows = taps[:, :, 1:] + taps[:, :, :-1]
+    return rows[..., 1:] + rows[..., :-1]
+
+
+class Generator(Switched):
     def __init__(self, latent: int, shape: tuple[int, ...], width: int) -> None:
         super().__init__()
         self.rows, self.columns, doublings = base_grid(*shape[1:])
@@ -61,11 +71,17 @@ class Generator(nn.Module):
         for layer in self.convolutions[NORMALISED_STAGES:]:  # Nothing normalises these, so they must keep the scale.
             nn.init.kaiming_normal_(layer.get_parameter("weight"), 0.2)
 
+    def _enlarged(self, x: Tensor, layer: Any) -> Tensor:
+        """A transposed convolution with weights of its own would leave a grid pattern."""
+        if self.triton_convolution:
+            return triton_doubled(x, _enlarging_weight(layer.weight), layer.bias)
+        return layer(interpolate(x, scale_factor=2))
+
     def forward(self, noise: Tensor) -> Tensor:
         x = self.project(noise).unflatten(1, (self.rows, self.columns, -1)).permute(0, 3, 1, 2)
         for stage in range(len(self.convolutions) + 1):
-            if stage > 0:  # Nearest neighbours and then a convolution: a transposed one would leave a grid pattern.
-                x = self.convolutions[stage - 1](interpolate(x, scale_factor=2))
+            if stage > 0:
+                x = self._enlarged(x, self.convolutions[stage - 1])
             x = leaky_relu(self.coarse[stage](x, noise) if stage < len(self.coarse) else x, 0.2)
         return self.to_image(x).float().tanh()
 
@@ -73,7 +89,7 @@ class Generator(nn.Module):
 @register_model(
     "light",
     sizes=GridSizes(16, 1024),
-    settings=("model.spectral_norm", "train.recipe"),
+    settings=("engine.triton_convolution", "model.spectral_norm", "train.recipe"),
     tuned=True,
     discriminator=dcgan.build_discriminator,
     inherited=("data.size", "model.width", "model.latent"),

@@ -16,6 +16,7 @@ from fastmcl.registry import Registry
 OPTIONAL_SETTINGS: dict[str, Callable[[Config], object]] = {
     "engine.batch_styles": lambda config: config.engine.batch_styles is True,
     "engine.sub_pixel": lambda config: config.engine.sub_pixel is True,
+    "engine.triton_convolution": lambda config: config.engine.triton_convolution is True,
     "engine.triton_filter": lambda config: config.engine.triton_filter is True,
     "model.conditional": lambda config: config.model.conditional,
     "model.options": lambda config: config.model.options,

@@ -250,7 +250,7 @@ def launch_gradients(maps: Sequence[MapBackward], tau: float) -> list[Tensor]:
         # Tiles shrink as M grows, to keep the accumulators in registers: bench/kernel_resources.py shows the spills.
         block_m = max(16, power_of_two(heads))
         settings = LAUNCH_SETTINGS["gradients_few_rows" if rows <= FEW_ROWS else "gradients_many_rows"]
-        block_n = max(16, settings["tile_cells"] // (2 if is_fp32 else 1) // block_m)
+        block_n = max(16, min(settings["tile_rows"], settings["tile_cells"] // block_m) // (2 if is_fp32 else 1))
         width = 1 if inputs.weight is None else inputs.weight.shape[1]
         widest = min(64, 4096 // block_m) if is_fp32 else 8192 // block_m
         block_f = max(16, min(settings["tile_features"], widest, power_of_two(width)))

@@ -40,4 +40,5 @@ def test_every_kernel_builds_and_fits(arch, dtype):
         assert build["shared_bytes"] <= SHARED_BYTES, build
         assert not build["tf32"] and not build["atomics"], build
         multiplies = build["kernel"] in ("project_kernel", "gradients_kernel") and build["case"] != "logits"
+        multiplies |= build["kernel"] in ("double_kernel", "halve_kernel", "image_gradient_kernel")
         assert build["tensor_cores"] == (multiplies and dtype != "fp32"), build

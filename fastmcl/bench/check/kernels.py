@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import conv2d, conv_transpose2d, leaky_relu
 
 from fastmcl.bench.check.finding import Finding, relative_error, worst
 from fastmcl.config import Config
@@ -15,6 +16,7 @@ from fastmcl.engine.config import DTYPES, EngineConfig
 from fastmcl.engine.triton_adam import FlatWeights, TritonAdam
 from fastmcl.layers.batch_norm import reference_batch_norm, triton_batch_norm
 from fastmcl.layers.low_pass import LowPass
+from fastmcl.layers.strided import IMAGE_CHANNELS, triton_doubled, triton_halved
 from fastmcl.loss.config import Backend, LossConfig
 from fastmcl.loss.functional import discriminator_loss, generator_loss
 
@@ -30,6 +32,10 @@ TABLE_13_NORMS = [
     *(((192, 64 << stage, 32 >> stage, 32 >> stage), 64) for stage in range(1, 4)),
 ]
 """Each BatchNorm input of the `benchmark` step, with the samples in its first group."""
+TABLE_13_CONVOLUTIONS = [
+    ((128, 64 << stage, 32 >> stage, 32 >> stage), 32 << stage if stage else 3) for stage in range(4)
+]
+"""The small side of each of its convolutions, with the channels of the large side."""
 FILTERS: dict[str, dict[str, Any]] = {
     "blurred": {"padding": 2},
     "blurred and trimmed": {"padding": 1},
@@ -104,6 +110,36 @@ def _batch_norm(config: Config, device: torch.device, dtype: torch.dtype) -> Ite
     return (norm_pair(*shape, device, dtype, HOST) for shape in shapes)
 
 
+def convolution_pair(
+    shape: tuple[int, ...], channels: int, device: torch.device, dtype: torch.dtype, exact_on: torch.device
+) -> Pair:
+    """`shape` is the small side's, and `channels` the large side's. What cuDNN does in their place is left out."""
+    samples, features, height, width = shape
+    shapes = shape, (samples, channels, 2 * height, 2 * width), (features, channels, 4, 4), (features,)
+    small, large, weight, bias = (torch.randn(each, device=exact_on).to(dtype) for each in shapes)
+
+    def results(doubled: Callable[..., Tensor], halved: Callable[..., Tensor], *inputs: Tensor) -> Results:
+        small, large, weight, bias = (x.detach().requires_grad_() for x in inputs)
+        found = {"doubled": doubled(small, weight, None)}
+        if channels <= IMAGE_CHANNELS:
+            found["halved"] = halved(large, weight, bias, 0.2)
+            found["weight gradient"] = torch.autograd.grad(found["doubled"], weight, large)[0]
+        return {f"{name}, {channels} channels": value for name, value in found.items()}
+
+    plain = (
+        lambda x, weight, bias: conv_transpose2d(x, weight, bias, 2, 1),
+        lambda x, weight, bias, slope: leaky_relu(conv2d(x, weight, bias, 2, 1), slope),
+    )
+    inputs = small, large, weight, bias
+    found = results(triton_doubled, triton_halved, *(x.to(device) for x in inputs))
+    return found, results(*plain, *(x.double() for x in inputs))
+
+
+def _convolutions(config: Config, device: torch.device, dtype: torch.dtype) -> Iterator[Pair]:
+    shapes = TABLE_13_CONVOLUTIONS if is_cuda(device) else [((2, 8, 3, 4), 3), ((2, 8, 3, 4), 6)]
+    return (convolution_pair((5, *shape[1:]), channels, device, dtype, HOST) for shape, channels in shapes)
+
+
 def filter_pair(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, exact_on: torch.device) -> Pair:
     x = torch.randn(shape, device=exact_on, dtype=dtype)
     found, expected = {}, {}
@@ -157,6 +193,7 @@ def check_kernels(config: Config, engine_config: EngineConfig) -> Iterator[Findi
     for name, in_use, pairs, remedy in (
         ("loss kernels", engine_config.triton, _loss, "loss.backend=torch"),
         ("BatchNorm kernels", engine_config.triton_norm, _batch_norm, "engine.triton_norm=false"),
+        ("convolution kernels", engine_config.triton_convolution, _convolutions, "engine.triton_convolution=false"),
         ("filter kernel", engine_config.triton_filter, _filters, "engine.triton_filter=false"),
         ("Adam kernel", engine_config.triton_adam, _adam, "engine.triton_adam=false"),
     ):
