@@ -1,5 +1,6 @@
 """torch.compile as the engine uses it."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,5 +36,7 @@ def compiling() -> Iterator[None]:
         dynamo.patch(optimize_ddp=False),
         # As in eager code. Otherwise a product that a network keeps in fp32 gets 16-bit gradients.
         autograd.patch(backward_pass_autocast="off"),
+        warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # What is kept in fp32 is meant to be exact.
         yield

@@ -100,7 +100,8 @@ class Session:
             dataset, batches = self._load_data(plan.config, engine_config.device, group)
             plan = self._resolved(plan, dataset)
             config, shapes = plan.config, self._agree_on_shapes(plan, dataset)
-            task = task_for(config)
+            # As a resume will find it: the dataset's size decides whether anything is orthogonalised.
+            task, engine_config = task_for(config), engine_config_for(config, engine_config.device)
             recipe = self._recipe(task, plan, dataset, shapes, batches, engine_config, group)
             with ranks.alone(), memory_for("the networks", config):
                 engine = build_engine(config, recipe, engine_config, group)

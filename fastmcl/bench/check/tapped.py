@@ -92,8 +92,10 @@ def tapped_engine(config: Config, device: torch.device, taps_on_host: bool) -> I
 
     release_memory(device)
     engine_config = engine_config_for(config, device)
-    # Compiled code then draws the random numbers that eager code does.
-    with engine_config.applied(), inductor.patch(fallback_random=True):
+    # Compiled code then draws the random numbers that eager code does, in the same order.
+    with engine_config.applied(), inductor.patch(fallback_random=True, reorder_for_peak_memory=False):
+        # For a reference's few steps, cuDNN's search for each convolution's algorithm would take minutes.
+        torch.backends.cudnn.benchmark &= engine_config.compile or engine_config.cuda_graph
         recipe = small_set_recipe(config, random_dataset(config), engine_config)
         engine = TappedEngine(recipe, engine_config, seed=config.train.seed, accumulate=config.train.accumulate)
         engine.gradients, engine.orthogonalised = {}, {}
