@@ -39,6 +39,8 @@ SIDES = (16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 25
 """What `data.size = "auto"` chooses from. A CPU stops at `CPU_SIDE`."""
 CPU_SIDE = 64
 FEWEST_CLUSTERS, MOST_CLUSTERS = 32, 128
+LONG_MINUTES, LONG_STEPS = 10, 4000
+"""From here on a CPU's run repays a wider generator and more heads. Any run on a GPU does."""
 AUTO_SAMPLE_GRIDS, LONGEST_PERIOD = 8, 2000
 ABLATED = (
     "triton_norm", "triton_convolution", "triton_adam", "joint_batch", "pad_channels", "sub_pixel",
@@ -67,8 +69,8 @@ def derive(
 ) -> dict[str, Any]:
     """The values of the settings `auto`, from the config's others. `image_side` is the typical image's shorter one."""
     derived = _for_the_machine(config, image_side) if {"data.size", "model.width"} & set(auto) else {}
-    # About 30 images a head. But a few heads collapse, so a small dataset gets as many as it can fill.
-    usual = min(max(2 ** round(math.log2(dataset_size / 30)), FEWEST_CLUSTERS), MOST_CLUSTERS)
+    each = 15 if "model.heads" in auto and _is_long(config) else 30  # Images for a head.
+    usual = min(max(2 ** round(math.log2(dataset_size / each)), FEWEST_CLUSTERS), MOST_CLUSTERS)
     clusters = max(min(usual, dataset_size // 3), min(dataset_size, 2))
     derived["model.heads"] = max(clusters, classes) if classes <= MAX_HEADS else clusters
     config = with_settings(config, {key: derived[key] for key in auto if key in derived})
@@ -80,12 +82,17 @@ def derive(
     return {key: derived[key] for key in auto}
 
 
+def _is_long(config: Config) -> bool:
+    minutes, on_gpu = config.train.minutes, is_cuda(choose_device(config.engine.device))
+    return on_gpu or (minutes >= LONG_MINUTES if minutes else config.train.steps >= LONG_STEPS)
+
+
 def _for_the_machine(config: Config, image_side: int) -> dict[str, Any]:
     on_gpu = is_cuda(choose_device(config.engine.device))
     largest = min(image_side, SIDES[-1] if on_gpu else CPU_SIDE)
     return {
         "data.size": max(side for side in SIDES if side <= max(largest, SIDES[0])),
-        "model.width": 64 if on_gpu else 16,
+        "model.width": 64 if on_gpu else 32 if _is_long(config) else 16,
     }
 
 

@@ -7,6 +7,8 @@ from torch.nn.functional import avg_pool2d
 from fastmcl.models.backbone import Backbone
 
 THUMBNAIL_SIDE, THUMBNAIL_WEIGHT = 4, 3.0
+LATER_WEIGHT = 2.0
+"""Of the further backbones' features in a description. They have fewer channels than the first."""
 SPREAD_FLOOR = 0.1
 """As a part of a map's mean spread. It keeps a channel that hardly varies from being amplified."""
 
@@ -31,15 +33,12 @@ class FrozenFeatures(nn.Module):
         self.register_buffer("centre", blank.new_zeros(size))
         self.register_buffer("basis", blank.new_zeros(size, code_size))
 
-    def _maps(self, images: Tensor, backbones: list[Backbone]) -> list[Tensor]:
-        maps = [x for backbone in backbones for x in backbone(images)]
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = [x for backbone in self.backbones for x in backbone(images)]
         means, gains = (
             x[:, None, None].to(maps[0].dtype).split(self._channels) for x in (self.channel_means, self.channel_gains)
         )
-        return [(x - mean) * gain for x, mean, gain in zip(maps, means, gains, strict=False)]
-
-    def forward(self, images: Tensor) -> list[Tensor]:
-        return self._maps(images, self.backbones)
+        return [(x - mean) * gain for x, mean, gain in zip(maps, means, gains, strict=True)]
 
     def standardise(self, batches: list[Tensor]) -> None:
         """Give each channel a mean of 0 and a spread near 1 over these images. Call it once."""
@@ -55,12 +54,12 @@ class FrozenFeatures(nn.Module):
         self.channel_gains.copy_(torch.cat([1 / (x + SPREAD_FLOOR * x.mean()) for x in spreads]))
 
     def describe(self, images: Tensor, maps: list[Tensor] | None = None) -> Tensor:
-        """The first backbone's mean features, and a thumbnail."""
-        maps = self._maps(images, self.backbones[:1]) if maps is None else maps[: len(self.shapes[0])]
+        """Each map's mean, and a thumbnail."""
+        maps, first = self(images) if maps is None else maps[: len(self._channels)], len(self.shapes[0])
+        means = [x.mean((2, 3), dtype=torch.float32) for x in maps]
         thumbnail = avg_pool2d(images.float(), [max(1, side // THUMBNAIL_SIDE) for side in images.shape[2:]])
-        return torch.cat(
-            [*(x.mean((2, 3), dtype=torch.float32) for x in maps), THUMBNAIL_WEIGHT * thumbnail.flatten(1)], 1
-        )
+        later = (LATER_WEIGHT * x for x in means[first:])
+        return torch.cat([*means[:first], *later, THUMBNAIL_WEIGHT * thumbnail.flatten(1)], 1)
 
     def codes(self, descriptions: Tensor) -> Tensor:
         return ((descriptions - self.centre) @ self.basis).float()

@@ -11,7 +11,11 @@ from torch import Tensor, nn
 from fastmcl.models.registry import Inheritance, Weights
 
 EMBEDDING_SIZE, FIRST_EMBEDDING = 64, 0.3
+EMBEDDING_GAIN = 0.3
+"""At full strength a head's embedding drowns the noise, and its samples come out alike."""
 LARGEST_CODE = 32
+SAMPLING_SPREAD = 1.2
+"""A generator's images vary less than the codes that it is asked for, so a trained one is given wider noise."""
 
 
 class Steered(nn.Module):
@@ -42,7 +46,10 @@ class Steered(nn.Module):
         if heads is None:
             quantiles = (1 + (noise[:, -1:] / math.sqrt(2)).erf()) / 2
             heads = (quantiles > self.frequencies.cumsum(0)[:-1]).sum(1)
-        embeddings = _of_heads(self.embeddings.weight, heads).to(noise.dtype)
+        # What all heads share would be a constant input, on which a generator with few heads collapses.
+        centred = self.embeddings.weight - (self.frequencies[:, None] * self.embeddings.weight).sum(0)
+        embeddings = _of_heads(EMBEDDING_GAIN * centred, heads).to(noise.dtype)
+        noise = noise if self.training else SAMPLING_SPREAD * noise
         return self.inner(torch.cat([self.codes(noise, heads), noise[:, self.code_size :], embeddings], 1))
 
     def codes(self, noise: Tensor, heads: Tensor) -> Tensor:
