@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from fastmcl.models.registry import register_model as register_model
     from fastmcl.run import Run as Run
     from fastmcl.tasks.conditions import Condition as Condition
+    from fastmcl.tasks.own_terms import TermInputs as TermInputs
+    from fastmcl.tasks.own_terms import register_term as register_term
     from fastmcl.tasks.task import Task as Task
     from fastmcl.tasks.task import register_task as register_task
     from fastmcl.training.callbacks import Callback as Callback
@@ -47,6 +49,7 @@ _MODULES = {
     "StopTraining": "training.callbacks",
     "SummedLoss": "loss.maps",
     "Task": "tasks.task",
+    "TermInputs": "tasks.own_terms",
     "UserError": "errors",
     "discriminator_loss": "loss.functional",
     "discriminator_losses": "loss.head_list",
@@ -57,6 +60,7 @@ _MODULES = {
     "register_model": "models.registry",
     "register_settings": "config.schema",
     "register_task": "tasks.task",
+    "register_term": "tasks.own_terms",
     "train": "api",
 }
 __all__ = list(_MODULES)

@@ -14,13 +14,15 @@ from pydantic import ValidationError
 
 from fastmcl.config.data import READING_KEYS
 from fastmcl.config.local_paths import PATH_KEYS, WITHHELD
-from fastmcl.config.schema import SECTIONS, Config, defaults, flatten, keys_marked, nested, sections
+from fastmcl.config.schema import SECTIONS, TERM_TABLES, Config, defaults, flatten, keys_marked, nested, sections
 from fastmcl.config.values import NAME_OR_PATH, Section
 from fastmcl.errors import UserError, nearest
 from fastmcl.files import explaining
 
 COLUMN_KEYS = ("data.key", "data.label_key", "data.caption_key")
 OPTIONS = "model.options."
+OPEN_TABLES = (OPTIONS, *TERM_TABLES)
+"""Their keys are the user's to choose."""
 MAX_CONFIG_BYTES = 2**20
 
 
@@ -108,6 +110,8 @@ def _explain(name: str, error: ValidationError) -> str:
     first = error.errors()[0]
     if (name, first["loc"][0]) == ("model", "options") and first["loc"][1:]:
         return f"{OPTIONS}{first['loc'][1]} must be a number, text, a boolean or a list of them; got {first['input']!r}"
+    if first["loc"][0] == "terms" and first["loc"][1:]:
+        return f"{name}.terms.{first['loc'][1]} must be a weight of 0 or more; got {first['input']!r}"
     # A setting that takes two types has one complaint for each.
     complaints = [e["msg"] for e in error.errors() if e["loc"][0] == first["loc"][0]]
     wants = [complaint.removeprefix("Input should be ").removeprefix("Value error, ") for complaint in complaints]
@@ -143,9 +147,10 @@ def _tables(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Paths become absolute, so that a run can be resumed from anywhere."""
     known, naming_files, checked = defaults(), PATH_KEYS + keys_marked(NAME_OR_PATH), {}
     for key, given in settings.items():
-        if key.startswith(OPTIONS):
-            if not re.fullmatch(r"\w+", option := key.removeprefix(OPTIONS), re.ASCII):
-                raise UserError(f"an option's name is made of letters, digits and underscores; got {option!r}")
+        if key.startswith(OPEN_TABLES):
+            if not re.fullmatch(r"\w+", name := key.split(".", 2)[2], re.ASCII):
+                what = "an option" if key.startswith(OPTIONS) else "a term"
+                raise UserError(f"{what}'s name is made of letters, digits and underscores; got {name!r}")
         elif key not in known:
             same_name = [other for other in known if other.split(".")[1] == key.split(".")[-1]]
             raise UserError(f"there is no setting {key!r}; the nearest is {nearest(key, same_name or known)!r}")
@@ -177,8 +182,9 @@ def validate(settings: Mapping[str, Any]) -> Config:
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """A copy in which these dotted settings, which are validated, take the place of its own."""
     tables = _tables(settings)
-    if "options" in tables.get("model", {}):
-        tables["model"]["options"] = config.model.options | tables["model"]["options"]
+    for name, key, _ in (table.split(".") for table in OPEN_TABLES):
+        if key in tables.get(name, {}):
+            tables[name][key] = getattr(getattr(config, name), key) | tables[name][key]
     changed = {name: _section(name, dict(getattr(config, name, ())) | table) for name, table in tables.items()}
     return config.model_copy(update=changed)
 

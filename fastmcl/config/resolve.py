@@ -160,6 +160,7 @@ def reuses_fakes(config: Config) -> bool:
     """It too stays "auto", since a resume may change what forbids it."""
     forbidding = {
         "train.accumulate": config.train.accumulate > 1,  # Every pass's activations would have to be kept.
+        "train.discriminator_updates": config.train.discriminator_updates > 1,
         "penalty.generator_lcnn": config.penalty.generator_lcnn,
         "penalty.mode_seeking": config.penalty.mode_seeking,
     }

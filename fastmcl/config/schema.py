@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field
 
 from fastmcl.config.data import DataSettings
 from fastmcl.config.values import (
+    ADJUSTABLE,
     NAME_OR_PATH,
     Adjustable,
     Count,
@@ -25,6 +26,8 @@ from fastmcl.config.values import (
 from fastmcl.errors import UserError
 from fastmcl.loss.config import MAX_HEADS, Backend, Kind, LossConfig, Reduction
 from fastmcl.registry import Registry
+
+TERM_TABLES = ("generator.terms.", "discriminator.terms.")
 
 
 class ModelSettings(Section):
@@ -188,6 +191,8 @@ class NetworkSettings(Section):
     """The fraction of `schedule.steps` before the rate starts to move."""
     lr_warmup: Adjustable[Whole] = 0
     """Steps over which the rate first rises from zero."""
+    terms: dict[str, Weight] = Field(default={})
+    """The weight of each of [your own terms](api.md#your-own-loss-terms), by its name."""
 
 
 class TrainSettings(Section):
@@ -204,6 +209,8 @@ class TrainSettings(Section):
     """Real samples a step, over all ranks. It can be [derived](training.md#derived-settings)."""
     latent_batch: Count = 128
     """Generated samples a phase, over all ranks."""
+    discriminator_updates: Annotated[int, Field(ge=1, le=16)] = 1
+    """For each of the generator's. Each has a batch of its own."""
     reuse_fakes: Switch = False
     """Train the generator on the fakes that the discriminator has just seen, which saves a forward pass. "auto" does so
     [where it can](training.md#derived-settings)."""
@@ -348,6 +355,14 @@ def keys_marked(mark: str) -> tuple[str, ...]:
         for key, field in section.model_fields.items()
         if mark in field.metadata
     )
+
+
+def adjustable_keys(*settings: Mapping[str, Any]) -> list[str]:
+    """What a resume may change: the settings that are declared so, and the weights of the terms in these settings."""
+    return [
+        *keys_marked(ADJUSTABLE),
+        *sorted({key for each in settings for key in each if key.startswith(TERM_TABLES)}),
+    ]
 
 
 def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:

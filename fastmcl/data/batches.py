@@ -127,6 +127,22 @@ class ArrayBatches:
             on_device.copy_(gathered, non_blocking=True)
 
 
+class SplitBatches:
+    """A step's batch as several of equal size. `draw` gives the one that `part` names."""
+
+    def __init__(self, whole: Batches, count: int) -> None:
+        self._whole, self.count, self.part, self.nbytes = whole, count, 0, whole.nbytes
+
+    def move_to_device(self) -> None:
+        self._whole.move_to_device()
+
+    def stage(self, step: int) -> None:
+        self._whole.stage(step)
+
+    def draw(self, step: Tensor) -> list[Tensor]:
+        return [tensor.chunk(self.count)[self.part] for tensor in self._whole.draw(step)]
+
+
 class UnpairedBatches:
     """Datasets of different sizes, each in an order of its own."""
 

@@ -32,7 +32,7 @@ def _unchanged(network: nn.Module) -> Iterator[None]:
             layer.training = training
 
 
-def _output(network: nn.Module, who: str, first: Tensor, spec: ModelSpec) -> Tensor:
+def _output(network: nn.Module, who: str, first: Tensor, spec: ModelSpec, several: bool = False) -> list[Tensor]:
     inputs = [first, torch.arange(BATCH) % spec.classes] if spec.classes else [first]
     try:
         with _unchanged(network):
@@ -42,10 +42,12 @@ def _output(network: nn.Module, who: str, first: Tensor, spec: ModelSpec) -> Ten
             raise
         given = f"shape {list(first.shape)}" + (" and its int64 classes" if spec.classes else "")
         raise UserError(f"{who} fails on an input of {given}: {type(error).__name__}: {error}") from error
-    if not isinstance(output, Tensor) or not output.is_floating_point():
-        found = output.dtype if isinstance(output, Tensor) else type(output).__name__
-        raise UserError(f"{who} must return one float tensor; got {found}")
-    return output
+    outputs = list(output) if several and isinstance(output, list | tuple) and output else [output]
+    for x in outputs:
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            raise UserError(f"{who} must return one float tensor{', or a list of them' * several}; got {found}")
+    return outputs
 
 
 def _check_new(networks: nn.Module, name: str) -> None:
@@ -110,7 +112,7 @@ def adapt_noise(generator: nn.Module, spec: ModelSpec, noise_size: int) -> bool:
 
 
 def check_generator(generator: nn.Module, spec: ModelSpec, noise_size: int, name: str) -> None:
-    found = _output(generator, f"the generator of {name}", torch.randn(BATCH, noise_size), spec).shape
+    found = _output(generator, f"the generator of {name}", torch.randn(BATCH, noise_size), spec)[0].shape
     if found != (BATCH, *spec.shape):
         raise UserError(
             f"the generator of {name} turns noise of shape {[BATCH, noise_size]} into {list(found)}, but the data is "
@@ -118,13 +120,15 @@ def check_generator(generator: nn.Module, spec: ModelSpec, noise_size: int, name
         )
 
 
-def feature_shape(body: nn.Module, spec: ModelSpec, name: str) -> tuple[int, ...]:
-    """`(F, *spatial)`, of one sample's features."""
+def feature_shapes(body: nn.Module, spec: ModelSpec, name: str) -> list[tuple[int, ...]]:
+    """`(F, *spatial)`, of one sample's features in each map."""
     who, samples = f"the discriminator of {name}", torch.rand(BATCH, *spec.shape) * 2 - 1
-    found = _output(body, who, samples, spec).shape
-    shown = f"{who} turns samples of shape {list(samples.shape)} into {list(found)}"
-    if len(found) == 0 or found[0] != BATCH:
-        raise UserError(f"{shown}, but must give [{BATCH}, F] or [{BATCH}, F, h, w] features")
-    if len(found) == 1 or found[1] == 1:
-        raise UserError(f"{shown}, which looks like its score. Leave out its last layer: the heads take that place")
-    return tuple(found[1:])
+    shapes = [x.shape for x in _output(body, who, samples, spec, several=True)]
+    for number, found in enumerate(shapes):
+        which = f" as its map {number}" if shapes[1:] else ""
+        shown = f"{who} turns samples of shape {list(samples.shape)} into {list(found)}{which}"
+        if len(found) == 0 or found[0] != BATCH:
+            raise UserError(f"{shown}, but must give [{BATCH}, F] or [{BATCH}, F, h, w] features")
+        if len(found) == 1 or found[1] == 1:
+            raise UserError(f"{shown}, which looks like its score. Leave out its last layer: the heads take that place")
+    return [tuple(found[1:]) for found in shapes]

@@ -1,11 +1,14 @@
 """What the recipes have in common: their inputs, schedules, augmentation and lazy regularisers."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastmcl.data.batches import SplitBatches
 from fastmcl.data.normalise import PointUnits, to_network
 from fastmcl.engine.recipe import Phase, Recipe, Statistics
 from fastmcl.layers.convolution import TwiceDifferentiableConvolutions
@@ -14,6 +17,7 @@ from fastmcl.loss.modules import MCLHead
 from fastmcl.tasks.augment import Augmenter
 from fastmcl.tasks.critic import Critic, Maps
 from fastmcl.tasks.optimizers import adam_for
+from fastmcl.tasks.own_terms import OwnTerms
 from fastmcl.tasks.penalties import mode_seeking_penalty, over_ranks
 from fastmcl.tasks.task import Context
 
@@ -35,6 +39,10 @@ class Adversarial:
         self.schedule_steps = torch.tensor(config.schedule.steps, device=context.device)
         self.balance_final, self.lcnn_final = config.schedule.balance_final, config.schedule.lcnn_final
         self.generator_lcnn, self.mode_seeking = config.penalty.generator_lcnn, config.penalty.mode_seeking
+        self.discriminator_terms, self.generator_terms = (
+            OwnTerms(config, "discriminator"),
+            OwnTerms(config, "generator"),
+        )
 
     def r1(self, *drawn: Tensor) -> Tensor:
         """The unweighted penalty, from what `draw_data` gives."""
@@ -54,16 +62,27 @@ class Adversarial:
             for name in phase.updates:
                 updates_per_step = sum(1 / other.period for other in phases if name in other.updates)
                 optimizers[name] = adam_for(config, settings, updates_per_step, self.schedule_steps)
+        further = [
+            replace(discriminator, name=f"discriminator_{part + 1}", draw=partial(self._draw_part, discriminator, part))
+            for part in range(1, config.train.discriminator_updates)
+        ]
         averaged = {"generator": config.train.ema} if config.train.ema else {}
         return Recipe(
             self.networks,
             optimizers,
-            phases,
+            further + phases,
             self.context.batches,
             averaged,
             average_ramp=config.train.ema_ramp,
             schedule_steps=self.schedule_steps,
         )
+
+    def _draw_part(self, phase: Phase, part: int, step: Tensor) -> list[Tensor]:
+        batches = self.context.batches
+        assert isinstance(batches, SplitBatches)
+        batches.part = part
+        drawn, batches.part = phase.draw(step), 0
+        return drawn
 
     def draw_noise(self, step: Tensor) -> list[Tensor]:
         count = self.context.config.train.latent_batch // self.ranks
@@ -74,6 +93,10 @@ class Adversarial:
 
     def draw_noise_and_data(self, step: Tensor) -> list[Tensor]:
         return self.draw_noise(step) + self.draw_data(step)
+
+    def draw_real_for_terms(self, step: Tensor) -> list[Tensor]:
+        """The stored samples, if the generator has terms of the user's. Its own loss does without them."""
+        return self.context.batches.draw(step)[:1] if self.generator_terms else []
 
     def real(self, stored: Tensor) -> Tensor:
         return to_network(stored, self.channels_last) if self.units is None else self.units.standardise(stored)

@@ -27,6 +27,7 @@ from fastmcl.tasks.conditions import Condition, NoCondition
 from fastmcl.tasks.critic import Critic, Maps
 from fastmcl.tasks.head_condition import HeadCondition
 from fastmcl.tasks.networks import generator_and_body
+from fastmcl.tasks.own_terms import TermInputs
 from fastmcl.tasks.task import BatchesOf, Context, Networks, NewHead, Task, check_one_fake_per_real, register_task
 
 STANDARDISED_IMAGES = 4 * BATCH
@@ -65,6 +66,7 @@ class ClusterGan(Adversarial):
         with seeded(torch.device("cpu"), config.train.seed + 1):
             body = FeatureCritic(shape if self.judges_pixels else None, self.features.shapes)
             heads = [context.new_head(count, config.model.heads) for count in body.feature_counts]
+        self.map_count = len(body.patches) + len(body.pixels)
         self.assignment = Assignment(len(context.dataset))
         self.networks.update(
             features=self.features, critic=body, heads=nn.ModuleList(heads), assignment=self.assignment
@@ -109,25 +111,34 @@ class ClusterGan(Adversarial):
     def draw_rows(self, step: Tensor) -> list[Tensor]:
         return self.draw_data(step)[1:]
 
+    def draw_for_generator(self, step: Tensor) -> list[Tensor]:
+        noise = [] if self.reuses_fakes else self.draw_noise(step)
+        return noise + self.draw_real_for_terms(step) + self.draw_rows(step)
+
     def frozen(self, images: Tensor) -> Maps:
         augmented = self.augment(images)
         return self.features(augmented) + [augmented] * self.judges_pixels
 
     def fakes(self, noise: Tensor, rows: Tensor) -> list[Tensor]:
-        """Their pass through the frozen part, which then serves both phases, and how far they miss their codes."""
+        """Their pass through the frozen part, which then serves both phases, and how far they miss their codes.
+
+        For the user's terms, the images themselves come first.
+        """
         heads = self.assignment(rows)
         images = self.generator(noise, heads) if self.is_steered else self.generator(noise)
         maps = self.frozen(images)
+        kept = [images] if self.discriminator_terms or self.generator_terms else []
         if not self.code_weight:
-            return [*maps, noise.new_zeros(())]
+            return [*kept, *maps, noise.new_zeros(())]
         found = self.features.codes(self.features.describe(images, maps))
-        return [*maps, (found - self.generator.codes(noise, heads)).square().mean()]
+        return [*kept, *maps, (found - self.generator.codes(noise, heads)).square().mean()]
 
     def discriminator_loss(self, step: Tensor, *inputs: Tensor) -> tuple[Tensor, Statistics]:
         """The inputs are noise, or the output of `fakes` when that is reused, and then the real batch and its rows."""
         *source, stored, rows = inputs
         *fake, _ = source if self.reuses_fakes else self.fakes(source[0], rows)
-        pairs = zip(self.frozen(self.real(stored)), fake, strict=True)
+        real = self.real(stored)
+        pairs = zip(self.frozen(real), fake[-self.map_count :], strict=True)
         halves = [x.chunk(2) for x in self.judge.learned_features([torch.cat(pair) for pair in pairs])]
         real_maps, fake_maps, heads = [x[0] for x in halves], [x[1] for x in halves], self.assignment(rows)
         balance_scale, lcnn_scale = self.scales(step)
@@ -135,15 +146,23 @@ class ClusterGan(Adversarial):
             real_maps, fake_maps, labels=heads, fake_labels=heads, balance_scale=balance_scale, lcnn_scale=lcnn_scale
         )
         shown = mean_terms(output.maps, "expert", "fake") | self.adapt_augmentation(self.judge, real_maps, fake_maps)
-        return output.loss, shown
+        if not self.discriminator_terms:
+            return output.loss, shown
+        given = TermInputs(step, real, fake[0], heads, fake_maps, real_maps)
+        return self.discriminator_terms.added_to(output.loss, shown, given)
 
     def generator_loss(self, step: Tensor, *inputs: Tensor) -> tuple[Tensor, Statistics]:
         *source, rows = inputs
+        real = self.real(source.pop()) if self.generator_terms else None
         *fake, miss = source if self.reuses_fakes else self.fakes(source[0], rows)
-        maps = self.judge.learned_features(fake)
-        output = self.judge.generator_loss(maps, labels=self.assignment(rows), balance_scale=self.scales(step)[0])
+        maps, heads = self.judge.learned_features(fake[-self.map_count :]), self.assignment(rows)
+        output = self.judge.generator_loss(maps, labels=heads, balance_scale=self.scales(step)[0])
         shown = mean_terms(output.maps, "expert") | ({"code": miss} if self.code_weight else {})
-        return output.loss + self.code_weight * miss, shown
+        loss = output.loss + self.code_weight * miss
+        if real is None:
+            return loss, shown
+        given = TermInputs(step, real, fake[0], heads, maps, lambda: self.judge.features(real))
+        return self.generator_terms.added_to(loss, shown, given)
 
 
 @register_task("clusters")
@@ -209,13 +228,7 @@ class ClustersTask(Task):
                 gan.discriminator_loss,
                 reuses=reuses,
             ),
-            Phase(
-                "generator",
-                ("generator",),
-                gan.draw_rows if reuses else gan.draw_noise_and_rows,
-                gan.generator_loss,
-                reuses=reuses,
-            ),
+            Phase("generator", ("generator",), gan.draw_for_generator, gan.generator_loss, reuses=reuses),
         )
         return dataclasses.replace(
             recipe, shared=SharedPass("generator", gan.draw_noise_and_rows, gan.fakes) if reuses else None

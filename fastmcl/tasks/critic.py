@@ -15,6 +15,10 @@ Maps = list[Tensor]
 """Each is `[N, F]`, or `[N, F, *positions]` for a patch discriminator."""
 
 
+def as_maps(features: Tensor | Sequence[Tensor]) -> Maps:
+    return [features] if isinstance(features, Tensor) else list(features)
+
+
 class Critic:
     """A view of networks that the task owns, so that checkpoints keep the task's names for them."""
 
@@ -31,8 +35,7 @@ class Critic:
         return self.learned_features(self.frozen(samples), *conditions)
 
     def learned_features(self, frozen_output: Any, *conditions: Tensor, **options: Any) -> Maps:
-        maps = self.body(frozen_output, *conditions, **options)
-        return [maps] if isinstance(maps, Tensor) else list(maps)
+        return as_maps(self.body(frozen_output, *conditions, **options))
 
     def discriminator_loss(self, real: Maps, fake: Maps, **options: Any) -> SummedLoss:
         """`options` are those of `MCLHead.discriminator_loss`."""

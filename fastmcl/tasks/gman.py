@@ -15,7 +15,9 @@ from fastmcl.errors import UserError
 from fastmcl.loss.maps import total
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, mean_terms
-from fastmcl.tasks.networks import generator_and_body, head_for
+from fastmcl.tasks.critic import Maps, as_maps
+from fastmcl.tasks.networks import generator_and_body, head_for, listed_heads
+from fastmcl.tasks.own_terms import TermInputs
 from fastmcl.tasks.task import Context, Networks, NewHead, Task, register_task
 
 SOFTNESS_REWARD = 1e-3
@@ -45,8 +47,8 @@ class Mixer(nn.Module):
         return nn.functional.softplus(self.raw)
 
 
-def _with_dropout(body: nn.Module, rate: float, samples: Tensor) -> Tensor:
-    return dropout(body(samples), rate)
+def _with_dropout(body: nn.Module, rate: float, samples: Tensor) -> Maps:
+    return [dropout(features, rate) for features in as_maps(body(samples))]
 
 
 class Gman(Adversarial):
@@ -56,7 +58,9 @@ class Gman(Adversarial):
         bodies, heads = self.networks["discriminators"], self.networks["heads"]
         rates = np.linspace(settings.dropout_min, settings.dropout_max, len(heads)).tolist()
         parts = zip(bodies, rates, heads, strict=True)
-        self.critics = [self.critic(partial(_with_dropout, body, rate), [head]) for body, rate, head in parts]
+        self.critics = [
+            self.critic(partial(_with_dropout, body, rate), listed_heads(head)) for body, rate, head in parts
+        ]
         self.split_batch, self.softness = settings.split_batch, settings.softness
 
     def parts(self, samples: Tensor) -> list[Tensor]:
@@ -64,29 +68,44 @@ class Gman(Adversarial):
 
     def discriminator_loss(self, step: Tensor, noise: Tensor, real: Tensor) -> tuple[Tensor, Statistics]:
         lcnn_scale = self.scales(step)[1]
-        reals, fakes = self.parts(self.real(real)), self.parts(self.generator(noise))
-        outputs, augmentation = [], {}
+        samples = self.real(real), self.generator(noise)
+        (reals, fakes), outputs, augmentation = map(self.parts, samples), [], {}
+        real_maps: Maps = []
+        fake_maps: Maps = []
         for index, critic in enumerate(self.critics):
             maps = critic.features(reals[index]), critic.features(fakes[index])
+            real_maps, fake_maps = real_maps + maps[0], fake_maps + maps[1]
             outputs.append(critic.discriminator_loss(*maps, lcnn_scale=lcnn_scale))
             if self.split_batch or index == 0:  # So that each real image counts once.
                 augmentation = self.adapt_augmentation(critic, *maps)
         means = mean_terms([output.maps[0] for output in outputs], "expert", "fake")
-        return total(outputs), means | augmentation
+        inputs = TermInputs(step, *samples, None, fake_maps, real_maps)
+        return self.discriminator_terms.added_to(total(outputs), means | augmentation, inputs)
 
     def r1(self, *drawn: Tensor) -> Tensor:
         reals = self.parts(self.real(drawn[0]))
         return total([critic.r1(real) for critic, real in zip(self.critics, reals, strict=True)])
 
-    def generator_loss(self, step: Tensor, noise: Tensor) -> tuple[Tensor, Statistics]:
+    def draw_for_generator(self, step: Tensor) -> list[Tensor]:
+        return self.draw_noise(step) + self.draw_real_for_terms(step)
+
+    def generator_loss(self, step: Tensor, noise: Tensor, stored: Tensor | None = None) -> tuple[Tensor, Statistics]:
         fake, penalty, penalty_statistics = self.generate(self.scales(step)[1], noise)
-        losses = torch.stack([critic.generator_loss(critic.features(fake)).loss for critic in self.critics])
+        maps = [critic.features(fake) for critic in self.critics]
+        losses = torch.stack([critic.generator_loss(x).loss for critic, x in zip(self.critics, maps, strict=True)])
         statistics = {"expert": losses.mean()} | penalty_statistics
         softness: Any = self.softness
         if softness == "learned":
             softness = statistics["softness"] = self.networks["mixer"]()
             penalty = penalty - SOFTNESS_REWARD * statistics["softness"]
-        return ((losses * softness).softmax(0) * losses).sum() + penalty, statistics
+        loss = ((losses * softness).softmax(0) * losses).sum() + penalty
+        if stored is None:
+            return loss, statistics
+        real, fake_maps = self.real(stored), [x for own in maps for x in own]
+        inputs = TermInputs(
+            step, real, fake, None, fake_maps, lambda: [x for c in self.critics for x in c.features(real)]
+        )
+        return self.generator_terms.added_to(loss, statistics, inputs)
 
 
 @register_task("gman")
@@ -123,7 +142,7 @@ class GmanTask(Task):
         generator_side = tuple(name for name in ("generator", "mixer") if name in gan.networks)
         return gan.recipe(
             Phase("discriminator", ("discriminators", "heads"), gan.draw_noise_and_data, gan.discriminator_loss),
-            Phase("generator", generator_side, gan.draw_noise, gan.generator_loss),
+            Phase("generator", generator_side, gan.draw_for_generator, gan.generator_loss),
         )
 
     def best_heads(self, networks: Networks, samples: Tensor, conditions: Tensor | None) -> Tensor:

@@ -17,7 +17,8 @@ from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, lazy_phase, statistics
 from fastmcl.tasks.conditions import ClassCondition, Condition, NoCondition
 from fastmcl.tasks.critic import Critic, Maps
-from fastmcl.tasks.networks import generator_and_body, head_for
+from fastmcl.tasks.networks import generator_and_body, head_for, listed_heads
+from fastmcl.tasks.own_terms import TermInputs
 from fastmcl.tasks.penalties import PathLength, check_pairs, paired, path_lengths
 from fastmcl.tasks.task import BatchesOf, Context, Networks, NewHead, Task, register_task
 
@@ -25,7 +26,7 @@ from fastmcl.tasks.task import BatchesOf, Context, Networks, NewHead, Task, regi
 class MclGan(Adversarial):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.judge = self.critic(self.networks["discriminator"], [self.networks["head"]])
+        self.judge = self.critic(self.networks["discriminator"], listed_heads(self.networks["head"]))
         self.conditional, self.assign_by_label = context.config.model.conditional, context.config.train.assign_by_label
         self.joint_batch = context.joint_batch and getattr(self.judge.body, "takes_joint_batch", False)
         self.wrong_labels = context.config.train.wrong_labels if self.conditional else 0.0
@@ -57,7 +58,8 @@ class MclGan(Adversarial):
         wrong, shown_labels = min(math.ceil(self.wrong_labels * len(real)), len(real) // 2), labels
         if wrong and labels is not None:  # Classes from the batch keep their frequencies, so no rare one is swamped.
             shown_labels = torch.cat([labels[-wrong:], labels[wrong:]])
-        real_inputs = self.judge.frozen(self.real(real)), *self.classes(len(real), shown_labels)
+        samples = self.real(real)
+        real_inputs = self.judge.frozen(samples), *self.classes(len(real), shown_labels)
         fake = source if self.reuses_fakes else self.fakes(source, labels)
         real_maps, fake_maps = self.features(real_inputs, (self.judge.frozen(fake), *self.classes(len(fake), labels)))
         rejected = fake_maps
@@ -71,7 +73,12 @@ class MclGan(Adversarial):
             lcnn_scale=lcnn_scale,
             labels=labels[wrong:] if self.assign_by_label and labels is not None else None,
         )
-        return output.loss, statistics(output.maps[0]) | self.adapt_augmentation(self.judge, real_maps, fake_maps)
+        shown = statistics(output.maps[0]) | self.adapt_augmentation(self.judge, real_maps, fake_maps)
+        if not self.discriminator_terms:
+            return output.loss, shown
+        (condition,) = self.classes(len(fake), labels) or (None,)
+        inputs = TermInputs(step, samples[wrong:], fake, condition, fake_maps, real_maps)
+        return self.discriminator_terms.added_to(output.loss, shown, inputs)
 
     def draw_labels(self, step: Tensor) -> list[Tensor]:
         return self.draw_data(step)[1:] if self.conditional else []
@@ -79,21 +86,32 @@ class MclGan(Adversarial):
     def draw_noise_and_labels(self, step: Tensor) -> list[Tensor]:
         return self.draw_noise(step) + self.draw_labels(step)
 
-    def fooling_loss(self, fake: Tensor, classes: Sequence[Tensor], balance_scale: Tensor) -> tuple[Tensor, Statistics]:
-        output = self.judge.generator_loss(self.judge.features(fake, *classes), balance_scale=balance_scale)
-        return output.loss, statistics(output.maps[0])
+    def draw_for_generator(self, step: Tensor) -> list[Tensor]:
+        noise = [] if self.reuses_fakes else self.draw_noise(step)
+        return noise + self.draw_labels(step) + self.draw_real_for_terms(step)
 
-    def reused_generator_loss(
-        self, step: Tensor, fake: Tensor, labels: Tensor | None = None
+    def fooling_loss(
+        self, step: Tensor, fake: Tensor, classes: Sequence[Tensor], balance_scale: Tensor, drawn: Sequence[Tensor]
     ) -> tuple[Tensor, Statistics]:
-        return self.fooling_loss(fake, self.classes(len(fake), labels), self.scales(step)[0])
+        maps = self.judge.features(fake, *classes)
+        output = self.judge.generator_loss(maps, balance_scale=balance_scale)
+        if not self.generator_terms:
+            return output.loss, statistics(output.maps[0])
+        labels, real = drawn[:-1], self.real(drawn[-1])
+        condition = classes[0] if classes else None
+        inputs = TermInputs(step, real, fake, condition, maps, lambda: self.judge.features(real, *labels))
+        return self.generator_terms.added_to(output.loss, statistics(output.maps[0]), inputs)
 
-    def generator_loss(self, step: Tensor, noise: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Statistics]:
+    def generator_loss(self, step: Tensor, source: Tensor, *drawn: Tensor) -> tuple[Tensor, Statistics]:
+        """`drawn` holds the labels and the real batch, where those are needed."""
         balance_scale, lcnn_scale = self.scales(step)
-        classes = [paired(x) if self.mode_seeking else x for x in self.classes(len(noise), labels)]
-        fake, lcnn, lcnn_statistics = self.generate(lcnn_scale, noise, *classes)
-        seeking, seeking_statistics = self.seek_modes([fake], noise)
-        loss, shown = self.fooling_loss(fake, classes, balance_scale)
+        labels = drawn[0] if self.conditional else None
+        classes = [paired(x) if self.mode_seeking else x for x in self.classes(len(source), labels)]
+        if self.reuses_fakes:
+            return self.fooling_loss(step, source, classes, balance_scale, drawn)
+        fake, lcnn, lcnn_statistics = self.generate(lcnn_scale, source, *classes)
+        seeking, seeking_statistics = self.seek_modes([fake], source)
+        loss, shown = self.fooling_loss(step, fake, classes, balance_scale, drawn)
         return loss + (lcnn + seeking), shown | lcnn_statistics | seeking_statistics
 
     def r1(self, *drawn: Tensor) -> Tensor:
@@ -154,20 +172,16 @@ class MclTask(Task):
             gan.networks["path_length"] = PathLength()
             parts = gan.draw_noise_and_labels, gan.path_length, penalty.path_length, penalty.path_length_every
             regularisers.append(lazy_phase("path_length", ("generator",), *parts))
-        judges = "discriminator", "head"
-        if not gan.reuses_fakes:
-            return gan.recipe(
-                Phase("discriminator", judges, gan.draw_noise_and_data, gan.discriminator_loss),
-                Phase("generator", ("generator",), gan.draw_noise_and_labels, gan.generator_loss),
-                *regularisers,
-            )
+        reuses = gan.reuses_fakes
+        draw = gan.draw_data if reuses else gan.draw_noise_and_data
         recipe = gan.recipe(
-            Phase("discriminator", judges, gan.draw_data, gan.discriminator_loss, reuses=True),
-            Phase("generator", ("generator",), gan.draw_labels, gan.reused_generator_loss, reuses=True),
+            Phase("discriminator", ("discriminator", "head"), draw, gan.discriminator_loss, reuses=reuses),
+            Phase("generator", ("generator",), gan.draw_for_generator, gan.generator_loss, reuses=reuses),
             *regularisers,
         )
-        return dataclasses.replace(recipe, shared=SharedPass("generator", gan.draw_noise_and_labels, gan.fakes))
+        shared = SharedPass("generator", gan.draw_noise_and_labels, gan.fakes) if reuses else None
+        return dataclasses.replace(recipe, shared=shared)
 
     def best_heads(self, networks: Networks, samples: Tensor, conditions: Tensor | None) -> Tensor:
         inputs = (samples, conditions) if self.config.model.conditional else (samples,)
-        return Critic(networks["discriminator"], [networks["head"]]).best_heads(*inputs)
+        return Critic(networks["discriminator"], listed_heads(networks["head"])).best_heads(*inputs)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,11 @@ def is_spectrally_normalised(layer: nn.Module) -> bool:
     return any(name == "weight_u" or name.endswith("._u") for name, _ in layer.named_buffers())
 
 
+def needs_spectral_norm(layer: nn.Module) -> bool:
+    """Not a frozen layer, whose trained weights it would rescale."""
+    return any(weight.requires_grad for weight in layer.parameters()) and not is_spectrally_normalised(layer)
+
+
 def generator_and_body(task: Task, spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
     """For a task whose generator takes noise, and classes if there are any."""
     family = task.family
@@ -52,24 +58,36 @@ def generator_and_body(task: Task, spec: ModelSpec) -> tuple[nn.Module, nn.Modul
     return generator, body
 
 
-def head_for(task: Task, body: nn.Module, spec: ModelSpec, heads: int, new_head: NewHead) -> MCLHead:
-    """The heads that fit a body. With `model.spectral_norm` the body's layers are normalised too."""
+def head_for(task: Task, body: nn.Module, spec: ModelSpec, heads: int, new_head: NewHead) -> nn.Module:
+    """The heads that fit a body: an `MCLHead`, or a list with one for each of several feature maps.
+
+    With `model.spectral_norm` the body's layers are normalised too, except those that are frozen.
+    """
     family = task.family
-    count, *positions = (int(body.feature_count),) if family.tuned else probe.feature_shape(body, spec, family.name)  # type: ignore[arg-type]
-    if math.prod(positions) > 1:
+    shapes = [(int(body.feature_count),)] if family.tuned else probe.feature_shapes(body, spec, family.name)  # type: ignore[arg-type]
+    count, *positions = shapes[0]
+    if shapes[1:]:
+        _note(task, f"each of {len(shapes)} feature maps has its own heads, and the log follows the first")
+    elif math.prod(positions) > 1:
         _note(
             task,
             f"a patch discriminator: each of {'×'.join(map(str, positions))} positions has {count} features and "
             "its own experts. Flatten the features to judge whole samples",
         )
-    head = new_head(count, heads)
+    made = [new_head(shape[0], heads) for shape in shapes]
     if family.prepare_head is not None:
-        family.prepare_head(head)
+        for head in made:
+            family.prepare_head(head)
     if normalised := task.config.model.spectral_norm:
-        for layer in body.modules() if normalised == "body" else [*body.modules(), head]:
-            if isinstance(layer, nn.Conv2d | nn.Linear | MCLHead) and not is_spectrally_normalised(layer):
+        for layer in body.modules() if normalised == "body" else [*body.modules(), *made]:
+            if isinstance(layer, nn.Conv2d | nn.Linear | MCLHead) and needs_spectral_norm(layer):
                 spectral_norm(layer)
-    return head
+    return nn.ModuleList(made) if made[1:] else made[0]
+
+
+def listed_heads(heads: Any) -> list[MCLHead]:
+    """Of what `head_for` gives."""
+    return [heads] if isinstance(heads, MCLHead) else list(heads)
 
 
 def head_maker(config: Config, group: dist.ProcessGroup | None, head_type: type[MCLHead]) -> NewHead:

@@ -1,7 +1,7 @@
 """Each side's Adam, with its learning-rate schedule."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from fastmcl.engine.recipe import Adam
 
 @dataclass(frozen=True)
 class LearningRateSchedule:
-    settings: NetworkSettings
+    settings: NetworkSettings = field(hash=False)
     steps: Tensor
 
     def __call__(self, step: Tensor) -> Tensor:

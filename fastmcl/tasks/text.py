@@ -20,6 +20,7 @@ from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, statistics
 from fastmcl.tasks.conditions import Condition, TextCondition
 from fastmcl.tasks.critic import Critic, Maps
+from fastmcl.tasks.own_terms import TermInputs
 from fastmcl.tasks.penalties import check_pairs, kl_from_standard_normal, paired
 from fastmcl.tasks.task import (
     BatchesOf,
@@ -70,7 +71,7 @@ class TextToImage(Adversarial):
         return [images, self.embeddings.index_select(0, spans[:, 0] + choice)]
 
     def draw_noise_and_captions(self, step: Tensor) -> list[Tensor]:
-        return self.draw_noise(step) + self.draw_data(step)[1:]
+        return self.draw_noise(step) + self.draw_data(step)[1:] + self.draw_real_for_terms(step)
 
     def sizes(self, images: Tensor) -> list[Tensor]:
         return [avg_pool2d(images, 4), avg_pool2d(images, 2), images]
@@ -92,22 +93,30 @@ class TextToImage(Adversarial):
             )
             outputs += reversed(stage.maps)
         shown = statistics(outputs[-1]) | {"conditional": outputs[-2].loss}
-        return total(outputs), shown | self.adapt_augmentation(critic, real_maps, fake_maps)
+        shown |= self.adapt_augmentation(critic, real_maps, fake_maps)
+        inputs = TermInputs(step, reals[-1], fakes[-1], embeddings, fake_maps, real_maps)
+        return self.discriminator_terms.added_to(total(outputs), shown, inputs)
 
-    def generator_loss(self, step: Tensor, noise: Tensor, embeddings: Tensor) -> tuple[Tensor, Statistics]:
+    def generator_loss(
+        self, step: Tensor, noise: Tensor, embeddings: Tensor, stored: Tensor | None = None
+    ) -> tuple[Tensor, Statistics]:
         balance_scale = self.scales(step)[0]
         embeddings = paired(embeddings) if self.mode_seeking else embeddings
         fakes, mean, log_variance = self.generator.stages(noise, embeddings)
         captions = self.generator.standardise(embeddings)
         outputs: list[LossOutput] = []
         for critic, fake in zip(self.critics, fakes, strict=True):
-            outputs += reversed(
-                critic.generator_loss(critic.features(fake, captions), balance_scale=balance_scale).maps
-            )
+            maps = critic.features(fake, captions)
+            outputs += reversed(critic.generator_loss(maps, balance_scale=balance_scale).maps)
         kl = kl_from_standard_normal(mean, log_variance).mean()
         seeking, seeking_statistics = self.seek_modes(fakes[self.first_seeking_stage :], noise)
         shown = statistics(outputs[-1]) | {"conditional": outputs[-2].loss, "kl": kl} | seeking_statistics
-        return total(outputs) + self.kl_weight * kl + seeking, shown
+        loss = total(outputs) + self.kl_weight * kl + seeking
+        if stored is None:
+            return loss, shown
+        real = self.real(stored)
+        inputs = TermInputs(step, real, fakes[-1], embeddings, maps[:1], lambda: self.critics[-1].features(real))
+        return self.generator_terms.added_to(loss, shown, inputs)
 
     def r1(self, *drawn: Tensor) -> Tensor:
         real, captions = self.real(drawn[0]), self.generator.standardise(drawn[1])

@@ -21,8 +21,9 @@ from fastmcl.models.drit import CONTENT_STRIDE, ContentDiscriminator
 from fastmcl.models.registry import ModelSpec
 from fastmcl.tasks.adversarial import Adversarial, statistics
 from fastmcl.tasks.conditions import Condition, ImageCondition
-from fastmcl.tasks.critic import Critic
+from fastmcl.tasks.critic import Critic, Maps
 from fastmcl.tasks.crops import RandomCrops
+from fastmcl.tasks.own_terms import TermInputs
 from fastmcl.tasks.penalties import kl_from_standard_normal
 from fastmcl.tasks.task import (
     BatchesOf,
@@ -92,6 +93,11 @@ class Translation(Adversarial):
         """The log follows the finest scale of the last critic, which judges the target's random translations."""
         return statistics(outputs[-len(self.critics[-1].heads)])
 
+    def term_inputs(self, step: Tensor, reals: list[Tensor], fakes: Tensor, maps: Maps, real_maps: Any) -> TermInputs:
+        """Of the data's translations with a random attribute, which are the last that the last critic judged."""
+        count = len(reals[0])
+        return TermInputs(step, reals[1], fakes[-count:], reals[0], [x[-count:] for x in maps], real_maps)
+
     def encode(self, images: list[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Each domain's contents and sampled attributes, and the attributes' KL term."""
         contents = [self.generator.content(domain, images[domain]) for domain in DOMAINS]
@@ -122,7 +128,8 @@ class Translation(Adversarial):
                 outputs += critic.discriminator_loss(*maps, balance_scale=balance_scale, lcnn_scale=lcnn_scale).maps
         content = self.content_term(contents)
         shown = self.shown(outputs) | self.adapt_augmentation(critic, *maps)
-        return total(outputs) + content, shown | {"content": content}
+        inputs = self.term_inputs(step, reals, judged, maps[1], maps[0])
+        return self.discriminator_terms.added_to(total(outputs) + content, shown | {"content": content}, inputs)
 
     def generator_loss(self, step: Tensor, noise: Tensor, *stored: Tensor) -> tuple[Tensor, Statistics]:
         balance_scale, count = self.scales(step)[0], len(noise)
@@ -142,7 +149,8 @@ class Translation(Adversarial):
             swapped.append(made[count : 2 * count])
             random.append(made[2 * count :])
             for critic, judged in self.judged(domain, made[count:], count):
-                outputs += critic.generator_loss(critic.features(judged), balance_scale=balance_scale).maps
+                maps = critic.features(judged)
+                outputs += critic.generator_loss(maps, balance_scale=balance_scale).maps
             terms["reconstruction"].append(l1_loss(made[:count].float(), reals[domain]))
             terms["latent"].append(l1_loss(self.generator.attribute(domain, random[domain])[0], noise))
             terms["content"].append(soft_loss(self.content_discriminator(contents[domain]), "bce").mean())
@@ -156,7 +164,8 @@ class Translation(Adversarial):
         sums = {name: torch.stack(values).sum() for name, values in terms.items()}
         seeking, seeking_statistics = self.seek_modes(random, noise)
         loss = total(outputs) + sum(self.weights[name] * value for name, value in sums.items()) + seeking
-        return loss, self.shown(outputs) | sums | seeking_statistics
+        inputs = self.term_inputs(step, reals, judged, maps, lambda: self.critics[-1].features(reals[1]))
+        return self.generator_terms.added_to(loss, self.shown(outputs) | sums | seeking_statistics, inputs)
 
     def r1(self, *drawn: Tensor) -> Tensor:
         return total([critic.r1(self.real(drawn[index % len(DOMAINS)])) for index, critic in enumerate(self.critics)])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from fastmcl.config import Config
 from fastmcl.config.resolve import resolve_engine
-from fastmcl.data.batches import ArrayBatches, Batches, Order
+from fastmcl.data.batches import ArrayBatches, Batches, Order, SplitBatches
 from fastmcl.data.dataset import Dataset, Shapes
 from fastmcl.data.report import Progress, no_progress
 from fastmcl.engine.config import DTYPES, EngineConfig
@@ -42,11 +42,13 @@ def check_batches(config: Config, ranks: int) -> None:
 def build_batches(config: Config, dataset: Dataset, device: torch.device, group: Group) -> Batches:
     """The dataset is still on the host afterwards, whatever `data.placement` says."""
     rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+    updates = config.train.discriminator_updates
 
     def batches_of(arrays: list[np.ndarray], seed: int) -> Batches:
-        return ArrayBatches(arrays, Order(len(arrays[0]), config.train.batch, seed, rank, ranks), device)
+        return ArrayBatches(arrays, Order(len(arrays[0]), updates * config.train.batch, seed, rank, ranks), device)
 
-    return task_for(config).batches(dataset, batches_of)
+    batches = task_for(config).batches(dataset, batches_of)
+    return batches if updates == 1 else SplitBatches(batches, updates)
 
 
 def recipe_of(

@@ -83,7 +83,7 @@ def _with_heads(source: Checkpoint, heads: int, moves: Moves) -> Checkpoint:
     config = with_settings(source.config, {"model.heads": heads})
     fresh, tensors = build_networks(task_for(config), source.shapes)["head"].state_dict(), dict(source.tensors)
     for key, trained in source.weights("network.head.").items():
-        if key != "log_share" and not key.endswith("._v"):  # The others have a row for each head.
+        if not key.endswith(("log_share", "._v")):  # The others have a row for each head.
             fresh[key][list(moves)] = trained[list(moves.values())]
         tensors[f"network.head.{key}"] = fresh[key]
     return replace(source, config=config, tensors=tensors)

@@ -19,6 +19,7 @@ from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder, open_checkpoint
 from fastmcl.runs.nvidia import SHAPE_KEYS, is_nvidia_snapshot
 from fastmcl.runs.outputs import check_output
+from fastmcl.tasks.own_terms import check_terms
 from fastmcl.tasks.real_data import check_data_path, shapes_need_data, smallest_shapes
 from fastmcl.tasks.task import task_for
 from fastmcl.training.assemble import check_batches
@@ -211,6 +212,7 @@ def make_plan(request: Request, folder: RunFolder, ranks: int, warn: Warn) -> Pl
         plan = _resumed(request, stated, folder, ranks, warn)
 
     check_batches(plan.config, ranks)
+    check_terms(plan.config)
     check_sections_used(plan.config, plan.given)
     if task_for(plan.config).is_built_in:
         check_plan_learns(plan, warn)

@@ -7,8 +7,7 @@ from fastmcl.config import Config
 from fastmcl.config.data import READING_KEYS
 from fastmcl.config.load import toml_value, with_settings
 from fastmcl.config.local_paths import without_local_paths
-from fastmcl.config.schema import keys_marked
-from fastmcl.config.values import ADJUSTABLE
+from fastmcl.config.schema import TERM_TABLES, adjustable_keys
 from fastmcl.engine.engine import Engine
 from fastmcl.errors import UserError
 from fastmcl.runs.changes import Change, values_after, values_before
@@ -27,7 +26,7 @@ FREE_ON_RESUME = (
 def check_conflicts(checkpoint: Checkpoint, config: Config, from_preset: set[str]) -> None:
     """Only the user changes a rate or a weight. `from_preset` names the settings that came from a preset instead."""
     saved, now = (without_local_paths(each.flat()) for each in (checkpoint.config, config))
-    changeable = set(keys_marked(ADJUSTABLE)) - from_preset
+    changeable = set(adjustable_keys(saved, now)) - from_preset
     differences = "".join(
         f"\n  {key}: {toml_value(saved.get(key, 'unset'))} in the checkpoint, {toml_value(now.get(key, 'unset'))} now"
         for key in now | saved
@@ -45,7 +44,7 @@ def without_first_values(
     stated: dict[str, Any], saved: dict[str, Any], first: dict[str, Any], warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """The command that started a run, as a requeued job repeats it, does not undo the changes made since."""
-    adjustable = [key for key in keys_marked(ADJUSTABLE) if key in stated and key in first]
+    adjustable = [key for key in adjustable_keys(stated) if key in stated and key in first]
     outdated = [key for key in adjustable if first[key] == stated[key] != saved.get(key, first[key])]
     if outdated:
         kept = ", ".join(f"{key} = {toml_value(saved[key])}" for key in outdated)
@@ -63,7 +62,9 @@ def changes_from(checkpoint: Checkpoint, latest: Config, recorded: list[Change])
     standing = {key for key, value in values_after(ahead).items() if wanted.get(key) == value}
     ahead = [change for change in ahead if change.setting in standing]
     now = wanted | values_before(ahead)
-    changed = [key for key in keys_marked(ADJUSTABLE) if key in saved and now[key] != saved[key]]
+    absent = {key: 0.0 for key in saved | now if key.startswith(TERM_TABLES)}  # A term may come or go.
+    saved, now = absent | saved, absent | now
+    changed = [key for key in adjustable_keys(saved) if key in saved and now[key] != saved[key]]
     made = [Change(checkpoint.step, key, saved[key], now[key]) for key in changed]
     return with_settings(latest, values_before(ahead)), [*checkpoint.changes, *made, *ahead]
 

@@ -24,7 +24,16 @@ ALWAYS_ALLOWED = (
 SIZES = ("model.heads", "train.latent_batch")
 """A task that has no heads, or makes a fake for each real sample, rightly has no use for these."""
 ZERO_IS_OFF = ("penalty.", "augment.", "train.ema", "train.wrong_labels", "model.conditional", "model.spectral_norm")
-LEFT_TO_TASK = (*SIZES, *ZERO_IS_OFF, "loss.", "schedule.", "optimizer.", "generator.", "discriminator.")
+LEFT_TO_TASK = (
+    *SIZES,
+    *ZERO_IS_OFF,
+    "train.discriminator_updates",
+    "loss.",
+    "schedule.",
+    "optimizer.",
+    "generator.",
+    "discriminator.",
+)
 """With the tasks' own sections, the settings that do nothing unless the task acts on them."""
 READ_ELSEWHERE = ("loss.backend", "text.encoder")
 
@@ -130,12 +139,13 @@ def check_settings_read(config: Config, read: set[str], given: Collection[str], 
     """Refuse those that the user has `given` in vain, and name the preset's."""
     values, task = config.flat(), task_for(config).name
     prefixes = *LEFT_TO_TASK, *(f"{name}." for name in TASKS.entries())
-    unread = [key for key in values if key.startswith(prefixes) and key not in (*read, *READ_ELSEWHERE)]
+    used = {*read, *READ_ELSEWHERE}
+    unread = [key for key in values if key.startswith(prefixes) and ".".join(key.split(".")[:2]) not in used]
     ignored = [key for key in unread if (values[key] or not key.startswith(ZERO_IS_OFF))]
     if refused := [key for key in ignored if key in given and key not in SIZES]:
         raise UserError(
             f"the task {task} does not use {', '.join(refused)}. Leave {'them' if refused[1:] else 'it'} out, "
             "or have the task read context.config"
         )
-    if unused := [key for key in ignored if values[key] != defaults()[key]]:
+    if unused := [key for key in ignored if values[key] != defaults().get(key)]:
         note(f"task    {task} does not use {', '.join(unused)}")

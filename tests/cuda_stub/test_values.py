@@ -12,6 +12,7 @@ from cuda_stub.stub_card import environment, needs_cuda_build
 from fastmcl.runs.folder import open_checkpoint
 from fastmcl.tasks.networks import build_networks
 from fastmcl.tasks.task import task_for
+from helpers import terms
 from helpers.commands import TINY, TORCHRUN, finish, settings, small_settings, start
 from helpers.engines import EVERYTHING, NO_KERNELS, assert_same_tensors
 
@@ -77,8 +78,9 @@ PAIRS = {"train.batch": 2, "train.latent_batch": 2}
 UNEQUAL_CLUSTERS = {"model.heads": 3}
 """With equal ones the hinge's gradient of a head's bias cancels, and Adam then moves it by the rounding."""
 FAMILIES = {
+    "dcgan by the Triton convolutions": ("paper-cifar10", {"model.width": 8, "engine.triton_convolution": True}),
     "stylegan2": ("photos", EVERYTHING | {"penalty.path_length_every": 2, "model.conditional": True} | PAIRS),
-    "light with cluster heads": ("quick", UNEQUAL_CLUSTERS),
+    "light with cluster heads": ("quick", UNEQUAL_CLUSTERS | {"engine.triton_convolution": True}),
     "drit": ("translation", {}),
     "stackgan": ("text-to-image", {}),
     "dcgan with classes and R1": ("mnist-conditional", EVERYTHING),
@@ -132,10 +134,14 @@ def test_16_bits_resume_exactly_and_follow_fp32(precision, data_for, fastmcl):
 
 @pytest.mark.parametrize(
     ("preset", "overrides"),
-    [("celeba", MOVING | EVERYTHING | {"optimizer.orthogonalise": "all"}), ("quick", UNEQUAL_CLUSTERS)],
+    [
+        ("celeba", MOVING | EVERYTHING | {"optimizer.orthogonalise": "all"}),
+        ("quick", UNEQUAL_CLUSTERS),
+        ("paper-mnist", terms.BOTH | {"train.discriminator_updates": 2}),
+    ],
 )
 def test_two_ranks_end_where_two_plain_ranks_do(preset, overrides, data_for):
-    data, chosen = data_for(preset), small_settings(preset) | FP32 | overrides
+    data, chosen = [*data_for(preset), "--plugin", terms.__file__], small_settings(preset) | FP32 | overrides
     finish(start(*TORCHRUN, "--nproc-per-node=2", "-m", "fastmcl", *train(preset, data, chosen | ON_CPU, "plain")))
     compute_on_the_tuned_path(train(preset, data, chosen, "tuned"), ranks=2)
     assert json.loads(Path("computed-1.json").read_bytes())["done"]["nccl"] > 0
