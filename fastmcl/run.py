@@ -22,6 +22,7 @@ from fastmcl.inference.export import export_generator
 from fastmcl.inference.generator import TrainedRun
 from fastmcl.inference.interpolate import Walk
 from fastmcl.inference.latent_files import as_arrays, check_latents_destination, write_latents
+from fastmcl.inference.own_size import as_array, write_own_size
 from fastmcl.inference.project import STEPS, Projection, check_projectable, project, projection_files, write_projection
 from fastmcl.inference.sample import SampleRequest, SampleStream
 from fastmcl.inference.seeds import Seeds
@@ -131,9 +132,9 @@ class Run:
             check_latents_destination(trained, file)
         if not request.names_latents:
             count = whole_number("--count", request.default_count if count is None else count, 1)
-            if out is not None:  # Before the inputs are decoded.
+            if out is not None and request.inputs is None:  # Before the inputs are decoded.
                 check_destination(out, count, trained.shapes.sample)
-            stream = request.random(count, seed or 0, head, file is not None)
+            stream = request.random(count, seed or 0, head, file is not None or request.inputs is not None)
         elif (count, seed, head) == (None, None, None):
             stream = request.named()
         else:
@@ -151,13 +152,18 @@ class Run:
         `classes`, `texts`, `inputs` (a path) and `reverse`.
         """
         with self._sampling(None, count, **options) as stream:
+            if inputs := optional_path(options.get("inputs")):
+                return as_array(stream, inputs)
             return stream.gather("ask for fewer, or use save_samples")
 
     @torch_defaults()
     def save_samples(self, out: AnyPath, count: int | None = None, **options: Any) -> int:
         """Write what `sample` returns to a .png grid, a .npy file or a new folder. Return how many there are."""
         with self._sampling(user_path(out), count, **options) as stream:
-            write_samples(stream, user_path(out))
+            if inputs := optional_path(options.get("inputs")):
+                write_own_size(stream, inputs, user_path(out))
+            else:
+                write_samples(stream, user_path(out))
             return stream.total
 
     @torch_defaults()

@@ -44,6 +44,15 @@ class RandomLoader(Loader):
             np.arange(COUNT) % (config.model.heads if config.train.assign_by_label else CLASSES)
         )
 
+    def pairs(self, input_channels: int, input_side: str) -> Dataset:
+        images = self.load().array
+        sources = self._rng.integers(256, size=(*images.shape[:3], input_channels or images.shape[3]), dtype=np.uint8)
+        return Dataset({"images": images, "sources": sources, "names": np.arange(COUNT).astype(str)})
+
+    def tiles(self, factor: int) -> Dataset:
+        pairs = self.pairs(0, "")
+        return Dataset(pairs.columns | {"sources": pairs.array[:, ::factor, ::factor]})
+
 
 def random_dataset(config: Config) -> Dataset:
     task = task_for(config)

@@ -12,8 +12,8 @@ Fit = Literal["crop", "pad", "stretch"]
 Resample = Literal["lanczos", "nearest"]
 
 READING_KEYS = (
-    "data.format", "data.split", "data.key", "data.label_key", "data.caption_key", "data.range", "data.max_skipped",
-    "data.legacy",
+    "data.format", "data.split", "data.key", "data.target_key", "data.label_key", "data.caption_key", "data.range",
+    "data.max_skipped", "data.legacy",
 )  # fmt: skip
 """The settings that say how files become a dataset. A resume may change them, because it checks the dataset itself."""
 
@@ -55,7 +55,7 @@ class DataSettings(Section):
     path: str = ""
     """`--data`: [a folder, an archive, or a file of arrays, parquet rows or CSV points](data.md)."""
     target: str = ""
-    """`--target`: for translation, the second domain's images."""
+    """`--target`: the images to translate to, or each input's [partner](paired.md#pairs)."""
     dataset: Dataset = ""
     """What to make or download when there is no path."""
     size: Size = 32
@@ -85,6 +85,8 @@ class DataSettings(Section):
     """Which part to take of a dataset that is divided."""
     key: str = ""
     """The array, column or WebDataset field with the samples. For CSV points, the columns, with commas between."""
+    target_key: str = ""
+    """The array or column with each input's partner."""
     label_key: str = ""
     """The array, column or field with [the labels](data.md#labels), or `folders`."""
     caption_key: str = ""

@@ -19,7 +19,7 @@ from fastmcl.config.values import NAME_OR_PATH, Section
 from fastmcl.errors import UserError, nearest
 from fastmcl.files import explaining
 
-COLUMN_KEYS = ("data.key", "data.label_key", "data.caption_key")
+COLUMN_KEYS = ("data.key", "data.target_key", "data.label_key", "data.caption_key")
 OPTIONS = "model.options."
 OPEN_TABLES = (OPTIONS, *TERM_TABLES)
 """Their keys are the user's to choose."""

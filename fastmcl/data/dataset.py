@@ -23,6 +23,7 @@ class Dataset:
     points: `[N, D]`, float32 where that keeps their detail.
     labels: int64, numbering `classes`. It is there only if every sample has a class.
     captions: `[N, 2]`, the row of the sample's first caption in `embeddings`, and how many it has.
+    sources: uint8 NHWC, the input that each image is to be made from.
     names: each sample's file, where it has one.
     """
     classes: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -38,6 +39,10 @@ class Dataset:
     """For the columns whose digest is known without reading them."""
     unmirrored: "Dataset | None" = None
     """With data.mirror: the first half alone."""
+    held_out: "Dataset | None" = None
+    """Pairs that training never sees."""
+    kept: np.ndarray | None = None
+    """Which of the files' samples these are, as a mask. None is all of them."""
 
     def __len__(self) -> int:
         return len(self.array)
@@ -55,6 +60,15 @@ class Dataset:
     def names(self) -> list[str]:
         """Empty unless the samples are files."""
         return list(self.columns.get("names", []))
+
+    def source_rows(self) -> np.ndarray:
+        """Each sample's place in the files, with those that were left out counted too."""
+        return np.arange(len(self)) if self.kept is None else np.flatnonzero(self.kept)
+
+    @property
+    def scored(self) -> "Dataset":
+        """The samples that scores and sample grids go by."""
+        return self if self.held_out is None else self.held_out
 
     def class_names(self) -> tuple[str, ...]:
         return tuple(map(str, self.classes))

@@ -45,6 +45,7 @@ def load_dataset(
     points: bool = False,
     labels_for: str = "",
     encoder: str | None = None,
+    spec: ResizeSpec | None = None,
     progress: Progress = no_progress,
 ) -> Dataset:
     """The images or the `points` at `path`, which by default is the settings' own path or built-in dataset.
@@ -57,19 +58,21 @@ def load_dataset(
         raise UserError("data.mirror flips images, and this run takes points")
     if points and not path and is_ring(settings):
         return Dataset({"points": ring_points()})
-    path = _located(path, settings) if path else downloaded(settings.dataset, cache)
-    reading, spec = settings, ResizeSpec.of(settings)
-    if _came_from_python(path):
-        if encoder is not None:
-            raise UserError("captions are read from files, not from a Dataset or an array; give the data as a path")
-        # The user's settings applied as it was stored, and must not apply twice.
-        reading = DataSettings(cache=settings.cache, legacy=settings.legacy)
-    reader = open_reader(path, reading, points)
+    if encoder is not None and _came_from_python(Path(path)):
+        raise UserError("captions are read from files, not from a Dataset or an array; give the data as a path")
+    reader, spec = reader_of(settings, path, points), spec or ResizeSpec.of(settings)
     if settings.stack_channels and not points:
         dataset = stacked(_read(reader, replace(spec, channels=1), "data.stack_channels", None, progress), cache)
     else:
         dataset = _read(reader, spec, labels_for, encoder, progress)
     return dataset.with_mirror_images() if settings.mirror else dataset
+
+
+def reader_of(settings: DataSettings, path: str | Path = "", points: bool = False) -> Reader:
+    path = _located(path, settings) if path else downloaded(settings.dataset, cache_folder(settings.cache))
+    if _came_from_python(path):  # The user's settings applied as it was stored, and must not apply twice.
+        settings = DataSettings(cache=settings.cache, legacy=settings.legacy)
+    return open_reader(path, settings, points)
 
 
 @dataclass
@@ -88,6 +91,18 @@ class Loader:
 
     def points(self, labels_for: str = "") -> Dataset:
         return self.load(points=True, labels_for=labels_for)
+
+    def pairs(self, input_channels: int, input_side: str) -> Dataset:
+        from fastmcl.data.pairs import load_pairs
+
+        data = self.config.data
+        inputs = data.model_copy(update={"channels": input_channels or data.channels})
+        return load_pairs(data, inputs, input_side, self.progress)
+
+    def tiles(self, factor: int) -> Dataset:
+        from fastmcl.data.pairs import load_tiles
+
+        return load_tiles(self.config.data, factor, self.progress)
 
 
 def pack_images(settings: DataSettings, path: Path, out: Path, progress: Progress) -> Dataset:
@@ -113,7 +128,7 @@ def _read(reader: Reader, spec: ResizeSpec, labels_for: str, encoder: str | None
         dataset, kept = _whole_file("points", points, reader.cache)
     else:
         dataset, kept = Dataset({"points": points[wanted]}), wanted
-    dataset.report = reader.report
+    dataset.report, dataset.kept = reader.report, kept
     if names := reader.names():
         dataset.columns["names"] = np.array(names, object)[kept]
     if encoder is not None:
@@ -206,7 +221,12 @@ def _points(reader: Reader) -> np.ndarray:
 
 def _is_packed(array: np.ndarray, reader: Reader, spec: ResizeSpec) -> bool:
     """Whether decoding would only copy it."""
-    if array.dtype != np.uint8 or array.shape[1:] != spec.shape or not array.flags.c_contiguous:
+    if (
+        array.dtype != np.uint8
+        or array.shape[1:] != spec.shape
+        or type(spec) is not ResizeSpec
+        or not array.flags.c_contiguous
+    ):
         return False
     ranges = reader.ranges()
     if extent := reader.extent():

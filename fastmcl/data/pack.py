@@ -242,6 +242,6 @@ class Packer:
             files = some(names[row] if names else f"row {row}" for row in self._animations)
             count = counted(len(self._animations), "file")
             report.warnings.append(f"left out all but the first frame of {count}: {files}")
-        if advice := crop_advice(self._spec, self._aspects):
+        if type(self._spec) is ResizeSpec and (advice := crop_advice(self._spec, self._aspects)):
             report.add("crop", advice)
         return report

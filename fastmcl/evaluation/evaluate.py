@@ -22,7 +22,8 @@ from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features, load_features
 from fastmcl.evaluation.kept_scores import KeptScores, keep, last_log, owning_run
 from fastmcl.evaluation.memorising import MOST_SEARCHED, memorising
-from fastmcl.evaluation.perceptual import LPIPS_CHOICES, lpips_diversity
+from fastmcl.evaluation.pair_scores import FewPairs, pair_scores
+from fastmcl.evaluation.perceptual import LPIPS_CHOICES, load_lpips, lpips_diversity
 from fastmcl.evaluation.scorer import (
     FEWEST,
     MOST_PAIRS,
@@ -123,7 +124,9 @@ class Evaluation:
             self.feedback.wrote(self.pairs)
         return scores
 
-    def _add_lpips(self, scores: Scores, trained: TrainedRun, features: Features, pick: Pick) -> None:
+    def _add_lpips(
+        self, scores: Scores, trained: TrainedRun, features: Features, pick: Pick, real: Dataset | None
+    ) -> None:
         network, method = self.lpips or ("off" if features.network is None else "alex"), scores["method"]
         method["lpips"] = "not computed; --lpips alex or vgg asks for it"
         if network == "off":
@@ -131,6 +134,10 @@ class Evaluation:
         pairs = min(method["generated_count"] // 2, MOST_PAIRS)
         batches = trained.generate(2 * pairs, self.seed, in_pairs(pick))
         try:
+            if trained.condition.has_pairs and real is not None:
+                scores |= pair_scores(trained, real.scored, self.seed, load_lpips(network, self.device))
+                method["lpips"] = network
+                return
             scores["lpips"] = lpips_diversity(network, batches, pairs, self.device, self.feedback.progress("scoring"))
         except UserError as error:
             method["lpips"] = f"not computed; {network} could not be loaded"
@@ -170,7 +177,7 @@ class Evaluation:
         """If `opened_from` is a run, or a file that one keeps, the scores are also left in that run."""
         config, are_images = self._run_config(trained), not trained.shapes.are_points
         saved = None if self.data is None else read_statistics(self.data)
-        is_searched = saved is None and are_images and not config.data.stack_channels
+        is_searched = saved is None and are_images and not (config.data.stack_channels or trained.condition.has_pairs)
         self._check_options(are_images and bool(trained.condition), is_searched)
         run = owning_run(opened_from)
         logged = None if run is None else last_log(run, trained.step)
@@ -181,14 +188,18 @@ class Evaluation:
             data, digest = saved.path.name, array_digest(np.vstack([saved.mean, saved.covariance]))
         else:
             real = self._real_of_run(trained, config)
-            scorer, digest = self._scorer(real, features, count, config.data), real.digest()
+            is_scored = not trained.condition.has_pairs or len(real.scored) >= FEWEST
+            scorer = self._scorer(real, features, count, config.data) if is_scored else FewPairs(real.scored, self.seed)
+            digest = real.digest()
+            if trained.condition.has_pairs and real.held_out is None:
+                self.feedback.warn("no pairs were held out, so these are the scores of pairs that training saw")
             self.feedback.warn_all(scorer.warnings)
             if trained.is_snapshot and trained.task.heads is not None:
                 self.feedback.warn(f"of step {trained.step} only the generator was kept, so its heads are not scored")
             scores, pick = scorer.score_run(trained), scorer.conditions(trained)
             data = _in_words(config.data, self.data, digest)
         if pick is not None and are_images:
-            self._add_lpips(scores, trained, features, pick)
+            self._add_lpips(scores, trained, features, pick, None if saved else real)
         if is_searched:
             scores |= self._memorising(trained.generate(min(count, MOST_SEARCHED), self.seed, pick), real, config.data)
         if run is not None:

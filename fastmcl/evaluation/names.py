@@ -16,6 +16,12 @@ NAMES = {
     "jsd": "JSD",
     "diversity": "feature diversity",
     "lpips": "LPIPS diversity",
+    "psnr": "PSNR",
+    "input_psnr": "PSNR of the input",
+    "ssim": "SSIM",
+    "input_ssim": "SSIM of the input",
+    "target_lpips": "LPIPS to the target",
+    "input_target_lpips": "LPIPS of the input",
     "nearest_distance": "distance to the nearest real image",
     "real_nearest_distance": "that distance within the real data",
     "near_copies": "share of near copies",
@@ -30,10 +36,10 @@ NAMES = {
     "heads_in_use": "heads in use",
     "purity": "head purity",
 }
-LOWER_IS_BETTER = ("distance", "kernel_distance", "ndb", "jsd", "mode_kl")
+LOWER_IS_BETTER = ("distance", "kernel_distance", "ndb", "jsd", "mode_kl", "target_lpips")
 HIGHER_IS_BETTER = (
     "class_score", "recall", "precision", "knn_precision", "knn_recall", "diversity", "lpips", "modes_covered",
-    "on_mode", "heads_in_use", "purity",
+    "on_mode", "heads_in_use", "purity", "psnr", "ssim",
 )  # fmt: skip
 BEST_AS_THE_REAL_SET = ("components", "nearest_distance", "near_copies")
 STANDARD_NAMES = {"distance": "FID", "kernel_distance": "KID", "class_score": "Inception Score"}

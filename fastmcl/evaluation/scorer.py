@@ -16,6 +16,7 @@ from fastmcl.data.dataset import Dataset
 from fastmcl.data.report import Progress, no_progress
 from fastmcl.errors import UserError
 from fastmcl.evaluation.features import Features, load_features
+from fastmcl.evaluation.pair_scores import pair_scores
 from fastmcl.evaluation.per_class import ENOUGH, Classed, ClassScores, class_scores
 from fastmcl.evaluation.pixels import pixel_rows
 from fastmcl.evaluation.summary import FeatureSummary
@@ -103,6 +104,7 @@ class Scorer:
         """`in_full` adds the slow scores, which training does without: the k-NN ones, and each class's."""
         from fastmcl.evaluation.modes import modes_of  # SciPy takes a while to import.
 
+        real = real.scored
         self._real, self._features, self._count, self._seed, self._progress = real, features, count, seed, progress
         self._in_full, self._scores_classes = in_full, in_full and not data.stack_channels
         self._chosen = choose(real.array, count, seed)
@@ -221,9 +223,12 @@ class Scorer:
 
     def score_run(self, trained: TrainedRun) -> dict[str, Any]:
         pick = self.conditions(trained)
-        batches = trained.generate(self._count, self._seed, pick)
-        scores = self.score(batches, self._count, self._classes_of_run(trained, pick))
-        if pick is not None:
+        count = len(self._chosen) if trained.condition.has_pairs else self._count  # An input has one output.
+        batches = trained.generate(count, self._seed, pick)
+        scores = self.score(batches, count, self._classes_of_run(trained, pick))
+        if trained.condition.has_pairs:
+            scores |= pair_scores(trained, self._real, self._seed)
+        elif pick is not None:
             pairs = scores["method"]["diversity_pairs"] = min(self._count // 2, MOST_PAIRS)
             rows = np.concatenate([*map(self._rows, trained.generate(2 * pairs, self._seed, in_pairs(pick)))])
             scores["diversity"] = float(np.linalg.norm(rows[::2] - rows[1::2], axis=1).mean())

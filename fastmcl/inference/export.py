@@ -50,9 +50,11 @@ def _quietly() -> Iterator[None]:
 
 def _traced(trained: TrainedRun) -> torch.export.ExportedProgram:
     inputs = trained.example_inputs()
+    if trained.condition.factor:  # The tracer would take a side of 1, at a network's narrowest, for a constant.
+        inputs = inputs[0], inputs[1].new_zeros(*inputs[1].shape[:2], 259, 323)
     with _explained("torch.export cannot trace this generator with a dynamic batch"):
-        dynamic_batch = [{0: torch.export.Dim.DYNAMIC}] * len(inputs)
-        program = torch.export.export(trained.generator, inputs, dynamic_shapes=dynamic_batch)
+        free = [dict.fromkeys((0, 2, 3) if x.ndim == 4 else (0,), torch.export.Dim.DYNAMIC) for x in inputs]
+        program = torch.export.export(trained.generator, inputs, dynamic_shapes=free)
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             for key in WHERE_FROM:

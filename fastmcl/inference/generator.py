@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastmcl.config.load import with_settings
 from fastmcl.data.arrays import release_pages
 from fastmcl.data.dataset import Dataset
 from fastmcl.data.load import decode_in_memory, load_dataset
@@ -143,9 +144,11 @@ class TrainedRun:
     def load_dataset(self) -> Dataset:
         return load_real_data(self.config, self.feedback.progress("decoding"), self.is_reversed, training=False)
 
-    def load_images(self, given: Any) -> Dataset:
+    def load_images(self, given: Any, shape: tuple[int, ...] = ()) -> Dataset:
         """A path, one image in memory or several, fitted and resized as the run's own were."""
         data, progress = self.config.data, self.feedback.progress("decoding")
+        if shape:
+            data = with_settings(self.config, {"data.size": list(shape[:2]), "data.channels": shape[2]}).data
         if isinstance(given, Path):
             images = load_dataset(data.for_other_files(), given, progress=progress)
             warnings = images.report.warnings

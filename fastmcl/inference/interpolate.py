@@ -19,6 +19,9 @@ def _stops(request: SampleRequest) -> list[Latent]:
     latents, given = request.latents(), request.conditions()
     if given is None:
         return latents
+    if request.inputs is not None:
+        height, width = given.values.shape[1:3]
+        request.trained.feedback.warn(f"a walk's inputs are cropped and resized as the data was, to {width}×{height}")
     count = max(len(latents), len(given.values))
     if not {len(latents), len(given.values)} <= {1, count}:
         raise UserError(

@@ -90,7 +90,7 @@ class SampleRequest:
     ) -> None:
         self.trained = trained
         self._seeds, self._sources = [] if seeds is None else listed_seeds(seeds), listed_sources(latents)
-        options["inputs"] = optional_path(inputs)
+        options["inputs"] = self.inputs = optional_path(inputs)
         self._asked = {option: value for option, value in options.items() if _is_given(value)}
         check_options(trained.condition, self._asked)
         self.names_latents = bool(self._seeds or self._sources)

@@ -8,12 +8,15 @@ from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from fastmcl.data.arrays import write_npy_header
+from fastmcl.data.normalise import to_network, to_stored
 from fastmcl.errors import UserError
 from fastmcl.files import atomic_file, require_disk_space, write_atomically
 from fastmcl.inference.sample import SampleStream
+from fastmcl.models.pair_networks import bicubic
 
 MOST_GRID_PIXELS = 2**26
 MOST_PLOTTED_POINTS = 10**6
@@ -66,11 +69,18 @@ def sample_grid(samples: np.ndarray, experts: np.ndarray | None = None, real: np
     return scatter(samples, experts, real) if samples.ndim == 2 else png(grid(samples))
 
 
+def comparable(inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Input images with the height, width and channels of their outputs."""
+    mode = {1: "L", 3: "RGB", 4: "RGBA"}[shape[2]]
+    converted = np.stack([as_pil(image).convert(mode) for image in inputs]).reshape(*inputs.shape[:3], -1)
+    return to_stored(bicubic(to_network(torch.from_numpy(converted)), shape[0] // inputs.shape[1])).numpy()
+
+
 def grid_by_condition(images: np.ndarray, conditions: np.ndarray) -> bytes:
     """A row for each condition. One that is itself an image starts its row."""
     rows = images.reshape(len(conditions), -1, *images.shape[1:])
     if conditions.ndim == 4:
-        rows = np.concatenate([conditions[:, None], rows], axis=1)
+        rows = np.concatenate([comparable(conditions, images.shape[1:])[:, None], rows], axis=1)
     return png(grid(rows.reshape(-1, *images.shape[1:]), rows.shape[1]))
 
 
@@ -142,17 +152,14 @@ def _as_png(stream: SampleStream, out: Path) -> bytes:
         points = stream.gather("write a .npy file instead")
         return scatter(points, trained.experts(points) if trained.heads and not trained.condition else None)
     images, conditions = stream.samples(), None if stream.given is None else stream.given.values
-    are_images = conditions is not None and conditions.ndim == 4
     if known := set(seeds) - {None}:
         if stream.total == 1:
             return png(*images)
         label = _Labeller(trained.shapes.sample, max(len(str(seed)) for seed in known))
         check_destination(out, stream.total, label.shape)
         images = map(label, images, seeds)
-        if conditions is not None and are_images:
-            conditions = np.stack([*map(label, conditions)])
     cells = np.stack([*images])
-    if conditions is not None and (len(conditions) > 1 or are_images):
+    if conditions is not None and len(conditions) > 1:
         return grid_by_condition(cells, conditions)
     return png(grid(cells))
 
@@ -169,17 +176,13 @@ def _labelled(stream: SampleStream) -> Iterator[tuple[np.ndarray, str]]:
 
 def _write_folder(stream: SampleStream, folder: Path) -> None:
     """seed0003.png or, where seeds do not tell the images apart, 000007-CONDITION-seed0003.png."""
-    seeds, files = [latent.seed for latent in stream.latents], () if stream.given is None else stream.given.files
+    seeds = [latent.seed for latent in stream.latents]
     known = set(seeds) - {None}
     for number, ((image, label), seed) in enumerate(zip(_labelled(stream), chain(seeds, repeat(None)), strict=False)):
-        source, variant = divmod(number, stream.total // max(1, len(files)))
-        stem = Path(files[source]).stem if files else ""
         if len(known) == stream.total:
             name = f"seed{seed:04d}"
-        elif files and not known:  # The first number keeps apart inputs of one name from different folders.
-            name = f"{source:06d}-{stem[:40]}-{variant}"
         else:
-            parts = f"{number:06d}", re.sub(r"\W+", "_", label or stem)[:40], "" if seed is None else f"seed{seed:04d}"
+            parts = f"{number:06d}", re.sub(r"\W+", "_", label)[:40], "" if seed is None else f"seed{seed:04d}"
             name = "-".join(filter(None, parts))
         write_atomically(folder / f"{name}.png", png(image), durable=False)
 

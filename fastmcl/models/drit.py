@@ -79,7 +79,7 @@ class Translator(nn.Module):
 
     def forward(self, noise: Tensor, images: Tensor) -> Tensor:
         source = int(self.reverse)
-        return self.decode(1 - source, self.content(source, images), noise)
+        return self.decode(1 - source, self.content(source, images), noise)[..., : images.shape[2], : images.shape[3]]
 
     def content(self, domain: int, images: Tensor) -> Tensor:
         content = self.shared_encoder(self._domain(domain).content(images))

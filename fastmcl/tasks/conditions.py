@@ -4,7 +4,7 @@ Conditions are held as stored values, one row for each sample: class numbers, ca
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -35,8 +35,8 @@ class Trained(Protocol):
     def load_dataset(self) -> Dataset:
         """The data that the run was trained on."""
 
-    def load_images(self, given: Any) -> Dataset:
-        """Other images, fitted and resized as the run's own were."""
+    def load_images(self, given: Any, shape: tuple[int, ...] = ()) -> Dataset:
+        """Other images, fitted as the run's own were, to its size or to this height, width and channels."""
 
 
 class Given(NamedTuple):
@@ -45,6 +45,8 @@ class Given(NamedTuple):
     values: np.ndarray
     files: tuple[str, ...] = ()
     """The file that each came from, if they came from files."""
+    rows: Sequence[int] = ()
+    """For images, each one's place among those that the user gave."""
 
 
 def picker(values: np.ndarray | None, repeat: int = 1, seed: int | None = None) -> Pick | None:
@@ -77,6 +79,10 @@ class Condition(ABC):
     needs_labels = False
     needs_target = False
     """Whether its values are a second dataset, of images."""
+    has_pairs = False
+    """Whether each of its values is the input of one image in the dataset."""
+    factor = 0
+    """If its values are images, how many times larger the samples' sides are."""
     is_aligned = True
     """Whether row i of `of_dataset` belongs to the dataset's sample i, and so goes to the discriminator with it."""
     adds_shapes = False
@@ -241,14 +247,27 @@ class TextCondition(Condition):
 
 class ImageCondition(Condition):
     input_name, options = "sources", ("inputs",)
-    default_count, needs_target, is_aligned = 8, True, False
+    default_count, needs_target, is_aligned, factor = 8, True, False, 1
+    channels = 0
+    """0 is as many as the samples have."""
 
     def examples(self, shapes: Shapes, count: int) -> np.ndarray:
-        return np.random.default_rng(0).integers(0, 256, (count, *shapes.sample[1:], shapes.sample[0]), np.uint8)
+        shape = *(side // self.factor for side in shapes.sample[1:]), self.channels or shapes.sample[0]
+        return np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
 
     def parse(self, run: Trained, asked: Mapping[str, Any]) -> Given:
-        images = run.load_images(asked["inputs"])
-        return Given(images.array, tuple(images.names))
+        images = run.load_images(asked["inputs"], self.examples(run.shapes, 0).shape[1:])
+        return Given(images.array, tuple(images.names), images.source_rows().tolist())
+
+
+class PairCondition(ImageCondition):
+    default_count, needs_target, is_aligned, has_pairs = 1, False, True, True
+
+    def __init__(self, channels: int, factor: int) -> None:
+        self.channels, self.factor = channels, factor
+
+    def of_dataset(self, dataset: Dataset) -> np.ndarray | None:
+        return dataset.scored.conditions
 
 
 BY_NAME = {None: NoCondition(), "class": ClassCondition(), "text": TextCondition(), "image": ImageCondition()}
@@ -256,7 +275,7 @@ FLAGS = {"classes": "--class", "texts": "--text", "inputs": "--input", "head": "
 KINDS_OF_RUN = {
     "classes": "class-conditional",
     "texts": "text-to-image",
-    "inputs": "translation",
+    "inputs": "translation, paired or upscale",
     "head": "cluster-head",
 }
 

@@ -1,5 +1,7 @@
 """Random crops and flips of stored images."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,13 +9,16 @@ from torch import Tensor
 class RandomCrops:
     """Each image's window and flip are drawn on the device, so that a CUDA graph replays them anew."""
 
-    def __init__(self, side: int, crop: int, flip: bool, device: torch.device) -> None:
-        self._rows = torch.arange(side, device=device).unfold(0, crop, 1).contiguous()
-        """For each position of the window, its pixels' indices."""
-        self._columns = torch.cat([self._rows, self._rows.flip(1)]) if flip else self._rows
+    def __init__(self, size: Sequence[int], crop: Sequence[int], flip: bool, device: torch.device) -> None:
+        # For each position of the window, its pixels' indices.
+        self._rows, columns = (
+            torch.arange(side, device=device).unfold(0, kept, 1).contiguous()
+            for side, kept in zip(size, crop, strict=True)
+        )
+        self._columns = torch.cat([columns, columns.flip(1)]) if flip else columns
 
     def __call__(self, stored: Tensor) -> Tensor:
-        """From NHWC squares to NHWC squares."""
+        """From NHWC to NHWC."""
         (count, _, side, channels), device = stored.shape, stored.device
         rows, columns = (
             windows.index_select(0, torch.randint(len(windows), (count,), device=device))

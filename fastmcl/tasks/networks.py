@@ -4,6 +4,7 @@ import copy
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -64,7 +65,8 @@ def head_for(task: Task, body: nn.Module, spec: ModelSpec, heads: int, new_head:
     With `model.spectral_norm` the body's layers are normalised too, except those that are frozen.
     """
     family = task.family
-    shapes = [(int(body.feature_count),)] if family.tuned else probe.feature_shapes(body, spec, family.name)  # type: ignore[arg-type]
+    stated: Any = body.feature_count if family.tuned else None
+    shapes = probe.feature_shapes(body, spec, family.name) if stated is None else np.reshape(stated, (-1, 1)).tolist()
     count, *positions = shapes[0]
     if shapes[1:]:
         _note(task, f"each of {len(shapes)} feature maps has its own heads, and the log follows the first")

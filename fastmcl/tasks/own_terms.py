@@ -1,6 +1,6 @@
 """Loss terms that a setting adds to either side's loss: `generator.terms.NAME = WEIGHT`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -24,6 +24,8 @@ class TermInputs:
         condition: Tensor | None,
         fake_features: Maps,
         real_features: Maps | Callable[[], Maps],
+        fake_backbone: Sequence[Tensor] = (),
+        real_backbone: Sequence[Tensor] = (),
     ) -> None:
         self.step = step
         """The steps done so far, as an int64 tensor on the device."""
@@ -33,6 +35,8 @@ class TermInputs:
         self.fake_features = fake_features
         """The critic's feature maps, on which its heads sit."""
         self._real_features = real_features
+        self.fake_backbone, self.real_backbone = list(fake_backbone), list(real_backbone)
+        """With paired images and a `critic.backbone`, that frozen network's maps."""
 
     @property
     def real_features(self) -> Maps:

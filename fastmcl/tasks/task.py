@@ -22,6 +22,7 @@ from fastmcl.loss.modules import MCLHead
 from fastmcl.models.registry import FAMILIES, Family, ModelSpec
 from fastmcl.registry import Registry
 from fastmcl.tasks.conditions import Condition, as_condition
+from fastmcl.tasks.pair_terms import PAIR_TERMS
 
 Networks = dict[str, Any]
 """By the names that checkpoints use. One is "generator"."""
@@ -68,6 +69,8 @@ class Task(Protocol):
     """The digest of each frozen network that the recipe has loaded, by the setting that names it."""
     has_pretrained_critic: bool = False
     """Whether it uses the settings `critic.*`, and so only the family's generator."""
+    takes_backbone: bool = False
+    """Whether it may use `critic.*` beside the family's discriminator."""
     needs_own_model: bool = False
     """Whether it can train only the models that name it as their task."""
     can_reuse_fakes: bool = False
@@ -183,7 +186,11 @@ def task_for(config: Config) -> Task:
     family = FAMILIES.get(config.model.kind, "model.kind")
     task = TASKS.get(family.task or config.train.recipe, "train.recipe")(config, family)
     family.check(config, also=["train.recipe"] if task.has_pretrained_critic else [])
-    if task.is_built_in and not task.has_pretrained_critic and config.critic != CriticSettings():
+    if (
+        task.is_built_in
+        and not (task.has_pretrained_critic or task.takes_backbone)
+        and config.critic != CriticSettings()
+    ):
         raise UserError(
             f'critic.* needs train.recipe = "clusters": try the preset quick, with model.kind = {family.name}'
         )
@@ -200,8 +207,14 @@ def task_for(config: Config) -> Task:
         raise UserError('penalty.code needs train.recipe = "clusters"')
     if config.penalty.mode_seeking and not condition:
         raise UserError("penalty.mode_seeking needs a conditional run: classes, translation or text")
-    if config.data.target and not condition.needs_target:
-        raise UserError(f"data.target needs a translation model, such as drit; got {family.name}")
+    if config.data.target and not (condition.needs_target or condition.has_pairs):
+        raise UserError(f"data.target needs a translation model, such as drit or unet; got {family.name}")
+    if config.data.target_key and not condition.has_pairs:
+        raise UserError("data.target_key needs the preset paired")
+    if not condition.has_pairs and (unpaired := [name for name in PAIR_TERMS if config.generator.terms.get(name)]):
+        raise UserError(
+            f"generator.terms.{unpaired[0]} compares each fake with its own target, as in the preset paired"
+        )
     if config.train.assign_by_label and not task.labels_needed_by:
         raise UserError(f'train.assign_by_label needs train.recipe = "mcl" and a model for it; got {family.name}')
     if config.train.reuse_fakes is True and not task.can_reuse_fakes:

@@ -77,7 +77,8 @@ class Translation(Adversarial):
         settings, side = context.config.translation, context.shapes.sample[-1]
         self.weights = settings.model_dump(include=TERMS)
         crop = CONTENT_STRIDE * round(settings.crop * side / CONTENT_STRIDE)
-        self.crops = RandomCrops(side, crop, settings.flip, context.device) if settings.flip or crop < side else None
+        is_cropped = settings.flip or crop < side
+        self.crops = RandomCrops([side] * 2, [crop] * 2, settings.flip, context.device) if is_cropped else None
 
     def draw_data(self, step: Tensor) -> list[Tensor]:
         stored = super().draw_data(step)

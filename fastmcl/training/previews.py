@@ -12,7 +12,7 @@ from fastmcl.data.arrays import spread
 from fastmcl.data.dataset import Dataset
 from fastmcl.evaluation.scorer import Scorer
 from fastmcl.inference.generator import TrainedRun
-from fastmcl.inference.write import grid_by_condition, grid_by_head, preview_count, sample_grid
+from fastmcl.inference.write import comparable, grid, grid_by_condition, grid_by_head, png, preview_count, sample_grid
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.conditions import picker
 from fastmcl.training.memory import memory_for
@@ -58,6 +58,8 @@ class Previews:
             condition, assignment = trained.condition, checkpoint.tensors.get(ASSIGNMENT)
             if condition and assignment is not None:
                 return self._by_head(trained, assignment.numpy())
+            if condition.has_pairs:
+                return self._of_pairs(trained, self._dataset.scored)
             values = condition.of_dataset(self._dataset) if condition.needs_dataset else condition.choices(trained)
             if values is None:
                 samples = np.concatenate([*trained.generate(self._count, seed=0)])
@@ -71,6 +73,13 @@ class Previews:
                 if samples.ndim == 2
                 else grid_by_condition(samples, shown)
             )
+
+    def _of_pairs(self, trained: TrainedRun, pairs: Dataset) -> bytes:
+        """Input, output and target, side by side."""
+        inputs, targets = (spread(pairs.columns[name], self._count // 3) for name in ("sources", "images"))
+        outputs = np.concatenate([*trained.generate(len(inputs), 0, picker(inputs))])
+        cells = np.stack([comparable(inputs, targets.shape[1:]), outputs, targets], 1)
+        return png(grid(cells.reshape(-1, *targets.shape[1:]), 3 * math.ceil(math.sqrt(len(cells) / 3))))
 
     def _by_head(self, trained: TrainedRun, assignment: np.ndarray) -> bytes:
         heads, condition = np.arange(trained.config.model.heads), trained.condition

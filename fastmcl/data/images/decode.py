@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import pi_heif
 import tifffile
-from PIL import Image, ImageCms, ImageFile, ImageOps, TiffImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, TiffImagePlugin
 
 from fastmcl.data.arrays import MAX_PIXELS, PAST_LIMIT, as_one_image, npy_shape
 from fastmcl.data.images.resize import ResizeSpec, resize
@@ -314,10 +314,17 @@ def image_shape(source: BinaryIO | np.ndarray) -> tuple[int, ...]:
         return image.height, image.width, 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
+def shown_size(source: BinaryIO | np.ndarray) -> tuple[int, ...]:
+    """Height and width, after any EXIF rotation."""
+    with _opened(source) as image:
+        if isinstance(image, np.ndarray):
+            return image.shape[:2]
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) and image.format != "TIFF"
+        return image.size if is_turned else image.size[::-1]
+
+
 def decode_image(source: BinaryIO | np.ndarray, spec: ResizeSpec, ranges: Ranges) -> Decoded:
     """A file as a viewer shows it, or an HWC array, resized."""
-    if isinstance(source, np.ndarray):
-        return _decode_levels(source, spec, ranges)
     with _opened(source) as stored:
         if isinstance(stored, np.ndarray):
             return _decode_levels(stored, spec, ranges)

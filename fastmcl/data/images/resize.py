@@ -40,6 +40,10 @@ class ResizeSpec:
     def keeps_alpha(self) -> bool:
         return self.channels == 4
 
+    def part_of(self, image: Image.Image) -> tuple[Image.Image, "ResizeSpec"]:
+        """What is taken of an image, and how that is fitted."""
+        return image, self
+
 
 def _largest_inside(outer: tuple[int, int], proportions: tuple[int, int]) -> Box:
     """Centred, in whole pixels, so that an image whose short side already fits is not blurred."""
@@ -111,7 +115,7 @@ def has_stray_hidden_colour(pixels: np.ndarray) -> bool:
 
 def resize(image: Image.Image, spec: ResizeSpec, background: str, changes: list[str]) -> np.ndarray:
     """uint8 HWC. Padding has the colour `background`, or is clear if the result has alpha."""
-    image = _in_colours_of(spec, image, changes)
+    image, spec = spec.part_of(_in_colours_of(spec, image, changes))
     taken, filled = _place(spec, image.size, changes)
     mode, bars = ("RGBA", 0) if spec.keeps_alpha else (image.mode, background)
     canvas = Image.new(mode, (spec.width, spec.height), bars)
@@ -154,7 +158,7 @@ def resize_together(images: np.ndarray, spec: ResizeSpec, changes: list[str]) ->
 
 def can_resize_together(shape: tuple[int, ...], spec: ResizeSpec) -> bool:
     """Whether `resize_together` gives exactly what `resize` does for HWC images of this shape, and sooner."""
-    if shape[2] == 4 or spec.keeps_alpha:
+    if shape[2] == 4 or spec.keeps_alpha or type(spec) is not ResizeSpec:
         return False
     if shape[:2] == spec.shape[:2]:
         return True

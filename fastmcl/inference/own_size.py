@@ -1,0 +1,99 @@
+"""Samples for the user's input images, each at its own size and proportions."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from fastmcl.data.images.decode import decode_image
+from fastmcl.data.images.parts import OwnSize
+from fastmcl.data.load import reader_of
+from fastmcl.errors import UserError
+from fastmcl.files import atomic_file, write_atomically
+from fastmcl.inference.latents import repeatably
+from fastmcl.inference.sample import SampleStream
+from fastmcl.inference.tiles import translate
+from fastmcl.inference.write import MOST_GRID_PIXELS, check_destination, comparable, grid, png
+
+
+class Translated(NamedTuple):
+    source: np.ndarray
+    samples: Iterator[np.ndarray]
+
+
+def _translated(stream: SampleStream, path: Path) -> Iterator[Translated]:
+    """The stream gives the noise, and which of the inputs could be read."""
+    trained, given = stream.trained, stream.given
+    assert given is not None
+    reader, latents = reader_of(trained.config.data.for_other_files(), path), iter(stream.latents)
+    spec, rows, progress = OwnSize(0, 0, given.values.shape[3]), set(given.rows), trained.feedback.progress("sampling")
+
+    def samples(image: np.ndarray) -> Iterator[np.ndarray]:
+        for latent in islice(latents, stream.total // len(rows)):
+            with repeatably(trained):
+                sample = translate(trained, latent.value, image)
+            yield sample
+
+    for done, item in enumerate((item for row, item in enumerate(reader.items()) if row in rows), 1):
+        with item.opened() as source:
+            image = decode_image(source, spec, reader.ranges()).pixels
+        yield Translated(image, samples(image))
+        progress(done, len(rows))
+
+
+def as_array(stream: SampleStream, path: Path) -> np.ndarray:
+    samples: list[np.ndarray] = []
+    for sample in (sample for each in _translated(stream, path) for sample in each.samples):
+        if samples and sample.shape != samples[0].shape:
+            raise UserError("the inputs differ in size, so no array can hold their samples; write them to a folder")
+        samples.append(sample)
+    return np.stack(samples)
+
+
+def _as_png(stream: SampleStream, path: Path) -> bytes:
+    """One sample alone, or else a row for each input, which starts it."""
+    cells: list[np.ndarray] = []
+    for source, samples in _translated(stream, path):
+        first = len(cells)
+        for sample in samples:
+            cells.append(sample)
+            height, width = (max(cell.shape[axis] for cell in cells) for axis in (0, 1))
+            if stream.total > 1 and stream.total * height * width > MOST_GRID_PIXELS:
+                raise UserError("one image cannot hold so many samples of this size; give a folder as --out")
+        if stream.total == 1:
+            return png(cells[0])
+        cells.insert(first, comparable(source[None], cells[-1].shape)[0])
+    padded = (
+        np.pad(x, ((0, height - x.shape[0]), (0, width - x.shape[1]), (0, 0)), constant_values=128) for x in cells
+    )
+    return png(grid(np.stack([*padded]), len(cells) - first))
+
+
+def _file_stems(files: tuple[str, ...], count: int) -> list[str]:
+    """Without their extensions, unless those tell two apart. An archive's names may point anywhere, so `..` goes."""
+    paths = [PurePosixPath(*(part for part in PurePosixPath(name).parts if part not in ("..", "/"))) for name in files]
+    for stems in ([str(path.with_suffix("")) for path in paths], [*map(str, paths)]):
+        if files and max(Counter(map(str.casefold, stems)).values()) == 1:
+            return stems
+    return [f"{number:06d}" for number in range(count)]
+
+
+def write_own_size(stream: SampleStream, path: Path, out: Path) -> None:
+    """An image, an array, or a folder with the inputs' own names."""
+    assert stream.given is not None
+    check_destination(out, 1, stream.trained.shapes.sample)
+    if out.suffix.lower() == ".png":
+        write_atomically(out, _as_png(stream, path))
+    elif out.suffix.lower() == ".npy":
+        samples = as_array(stream, path)
+        with atomic_file(out) as file:
+            np.save(file, samples)
+    else:
+        stems = _file_stems(stream.given.files, len(stream.given.values))
+        for stem, each in zip(stems, _translated(stream, path), strict=True):
+            for number, sample in enumerate(each.samples):
+                variant = f"-{number}" if stream.total > len(stems) else ""
+                write_atomically(out / f"{stem}{variant}.png", png(sample), durable=False)
