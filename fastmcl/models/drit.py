@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, relu
 
+from fastmcl.models.pair_networks import cropped_like
 from fastmcl.models.registry import ModelSpec, register_model
 
 MOST_SCALES = 3
@@ -79,7 +80,7 @@ class Translator(nn.Module):
 
     def forward(self, noise: Tensor, images: Tensor) -> Tensor:
         source = int(self.reverse)
-        return self.decode(1 - source, self.content(source, images), noise)[..., : images.shape[2], : images.shape[3]]
+        return cropped_like(images, self.decode(1 - source, self.content(source, images), noise))
 
     def content(self, domain: int, images: Tensor) -> Tensor:
         content = self.shared_encoder(self._domain(domain).content(images))

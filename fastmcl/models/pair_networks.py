@@ -46,7 +46,7 @@ class UNet(nn.Module):
             x = x + leaky_relu(layer(x), 0.2)
         for layer in reversed(self.up):
             across = levels.pop()
-            x = leaky_relu(_doubled(layer(x))[..., : across.shape[2], : across.shape[3]] + across, 0.2)
+            x = leaky_relu(cropped_like(across, _doubled(layer(x))) + across, 0.2)
         return (self.last(x) + self.skip(images)).float().tanh()
 
 
@@ -54,6 +54,15 @@ def _doubled(x: Tensor) -> Tensor:
     """Nearest neighbours. Compiled, `interpolate` has a slow gradient that differs from run to run."""
     pixels = x.movedim(1, -1)[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)
     return pixels.flatten(3, 4).flatten(1, 2).movedim(-1, 1)
+
+
+def cropped_like(other: Tensor, x: Tensor) -> Tensor:
+    """Halving an odd side and doubling it again adds a pixel."""
+    if not torch.compiler.is_exporting():
+        return x[..., : other.shape[2], : other.shape[3]]
+    for axis in (2, 3):  # An exported slice would insist that it cuts something, or that it does not.
+        x = x.index_select(axis, torch.arange(other.shape[axis], device=x.device))
+    return x
 
 
 def bicubic(images: Tensor, factor: int) -> Tensor:
