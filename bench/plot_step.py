@@ -1,6 +1,6 @@
 """Plot the JSON of `fastmcl bench step`.
 
-python bench/plot_step.py bench/results/step-cpu.json docs/images/step-cpu.png
+python bench/plot_step.py bench/results/step-h100.json docs/images/step-h100.png
 """
 
 import json
@@ -15,7 +15,7 @@ from fastmcl.bench.machine import machine_line
 def main(source: Path, out: Path) -> None:
     results = json.loads(source.read_bytes())
     figure = Figure(figsize=(8, 2.2), layout="constrained")
-    panels = figure.subplots(1, len(results["columns"]), sharey=True, squeeze=False)[0]
+    panels = figure.subplots(1, len(results["columns"]), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (column, cells) in zip(panels, results["columns"].items(), strict=True):
         measured = {row: cell for row, cell in reversed(cells.items()) if "ms" in cell}
         colours = ["tab:blue" if row == "fastmcl" else "0.75" for row in measured]

@@ -8,6 +8,7 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from fastmcl.config.load import toml_value, validate
+from fastmcl.config.values import Switch
 
 INTRODUCTION = """\
 <!-- Written by `make settings` from the docstrings of the settings. Change those, not this file. -->
@@ -15,6 +16,7 @@ INTRODUCTION = """\
 
 Set these in [a TOML file](training.md#your-own-config), with `--set key=value`, or [from Python](api.md#train).
 A preset changes some of the defaults; `fastmcl train PRESET --dry-run` prints its values.
+An `engine` switch whose default is `"auto"` also takes `true` or `false`.
 """
 
 
@@ -40,7 +42,7 @@ def choices(annotation: Any) -> list[str]:
 
 def row(key: str, default: Any, annotation: Any, text: str) -> str:
     *others, last = choices(annotation)
-    if others and annotation is not bool:
+    if others and annotation is not bool and not (key.startswith("engine.") and annotation == Switch):
         text += f" Takes {', '.join(others)} or {last}."
     return f"| `{key}` | `{toml_value(default)}` | {text} |\n"
 
@@ -53,7 +55,8 @@ def page() -> str:
         for key, field in type(section).model_fields.items():
             if key not in texts:
                 raise ValueError(f"{name}.{key} has no docstring")
-            parts.append(row(f"{name}.{key}", getattr(section, key), field.annotation, texts[key]))
+            described = (bool, "As the generator's.") if name == "discriminator" else (field.annotation, texts[key])
+            parts.append(row(f"{name}.{key}", getattr(section, key), *described))
     return "".join(parts)
 
 

@@ -9,7 +9,7 @@ import pytest
 from api.networks import Body, Generator
 
 import fastmcl as package
-from fastmcl.config.load import presets, toml_value
+from fastmcl.config.load import OPEN_TABLES, presets, toml_value
 from fastmcl.config.resolve import load_config
 from fastmcl.config.schema import defaults
 from helpers.commands import blobs
@@ -26,7 +26,8 @@ def test_the_settings_page_has_every_key_with_its_default():
     rows = re.findall(
         r"^\| `(\S+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(encoding="utf-8"), re.MULTILINE
     )
-    assert dict(rows) == {key: toml_value(value) for key, value in (defaults() | {"model.options": {}}).items()}
+    tables = {table.removesuffix("."): {} for table in OPEN_TABLES}
+    assert dict(rows) == {key: toml_value(value) for key, value in (defaults() | tables).items()}
 
 
 def test_the_settings_page_is_current():

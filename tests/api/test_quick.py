@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors
 import torch
@@ -13,7 +14,8 @@ from PIL import Image
 from torch import nn
 
 from fastmcl import UserError, load_generator, open_run, register_model, train
-from fastmcl.config.resolve import load_config
+from fastmcl.config.load import read_settings
+from fastmcl.config.resolve import build_config, load_config
 from helpers.backbones import save_backbone
 from helpers.commands import blobs, finish, last_checkpoint, settings, small_settings, start
 
@@ -88,6 +90,10 @@ def test_an_export_takes_a_head_and_names_its_class(run):
     extra, inputs = {"classes": ""}, (torch.randn(3, run.generator.latent), torch.tensor([3, 0, 1]))
     exported = torch.export.load("generator.pt2", extra_files=extra).module()
     torch.testing.assert_close(exported(*inputs), run.generator(*inputs))
+    run.export("generator.onnx")
+    feed = {"noise": inputs[0].numpy(), "heads": inputs[1].numpy()}
+    (found,) = onnxruntime.InferenceSession("generator.onnx").run(None, feed)
+    torch.testing.assert_close(torch.from_numpy(found), run.generator(*inputs), atol=1e-4, rtol=1e-4)
     assert json.loads(extra["classes"]) == ["daisy", "rose", "tulip", "tulip"]
 
 
@@ -144,12 +150,20 @@ def dense(spec):
     "changes",
     [
         {"data_size": [32, 48], "data_channels": 1},
+        {
+            "data_size": 1024,
+            "train_batch": 2,
+            "train_latent_batch": 2,
+            "model_heads": 2,
+            "data": blobs(2)[0],
+            "steps": 1,
+        },
         {"data_channels": 4, "train_accumulate": 2},
         {"model_heads": 1},
         {"model_kind": "stylegan2", "data_size": 32},
         {"model_kind": "plain-dense"},
     ],
-    ids=str,
+    ids=lambda changes: " ".join(changes),
 )
 def test_any_shape_and_any_generator_trains(changes):
     result = trained("run", **changes)
@@ -164,6 +178,22 @@ def test_the_size_and_the_heads_follow_the_data(fastmcl, side, count, size, head
     fastmcl("train", "--data", "images.npy", "--steps", 1, "--device", "cpu", *settings(small))
     config = open_run("runs/quick").config
     assert (config.data.size, config.model.heads, config.schedule.steps) == (size, heads, 1)
+
+
+@pytest.mark.parametrize(
+    ("length", "chosen"),
+    [({}, (16, 64)), ({"train.minutes": 10}, (32, 128)), ({"train.minutes": 0, "train.steps": 4000}, (32, 128))],
+)
+def test_a_long_run_gets_a_wider_generator_and_more_heads(length, chosen):
+    model = build_config(read_settings("quick") | length | {"engine.device": "cpu"}, dataset_size=1875).model
+    assert (model.width, model.heads) == chosen
+
+
+def test_one_head_gives_the_generator_no_constant_input():
+    generator, given = trained("run", model_heads=1).generator, []
+    generator.inner.register_forward_pre_hook(lambda layer, inputs: given.extend(inputs))
+    generator(torch.randn(3, generator.latent))
+    assert not given[0][:, generator.latent :].any()
 
 
 def test_a_gpu_gets_larger_images_and_networks(monkeypatch):
