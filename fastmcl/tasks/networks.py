@@ -40,11 +40,6 @@ def is_spectrally_normalised(layer: nn.Module) -> bool:
     return any(name == "weight_u" or name.endswith("._u") for name, _ in layer.named_buffers())
 
 
-def needs_spectral_norm(layer: nn.Module) -> bool:
-    """Not a frozen layer, whose trained weights it would rescale."""
-    return any(weight.requires_grad for weight in layer.parameters()) and not is_spectrally_normalised(layer)
-
-
 def generator_and_body(task: Task, spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
     """For a task whose generator takes noise, and classes if there are any."""
     family = task.family
@@ -61,7 +56,7 @@ def generator_and_body(task: Task, spec: ModelSpec) -> tuple[nn.Module, nn.Modul
 def head_for(task: Task, body: nn.Module, spec: ModelSpec, heads: int, new_head: NewHead) -> nn.Module:
     """The heads that fit a body: an `MCLHead`, or a list with one for each of several feature maps.
 
-    With `model.spectral_norm` the body's layers are normalised too, except those that are frozen.
+    With `model.spectral_norm` the body's layers are normalised too.
     """
     family = task.family
     shapes = [(int(body.feature_count),)] if family.tuned else probe.feature_shapes(body, spec, family.name)  # type: ignore[arg-type]
@@ -80,7 +75,7 @@ def head_for(task: Task, body: nn.Module, spec: ModelSpec, heads: int, new_head:
             family.prepare_head(head)
     if normalised := task.config.model.spectral_norm:
         for layer in body.modules() if normalised == "body" else [*body.modules(), *made]:
-            if isinstance(layer, nn.Conv2d | nn.Linear | MCLHead) and needs_spectral_norm(layer):
+            if isinstance(layer, nn.Conv2d | nn.Linear | MCLHead) and not is_spectrally_normalised(layer):
                 spectral_norm(layer)
     return nn.ModuleList(made) if made[1:] else made[0]
 

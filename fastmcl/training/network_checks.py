@@ -15,7 +15,7 @@ from fastmcl.data.dataset import Dataset, Shapes
 from fastmcl.data.normalise import PointUnits, to_network
 from fastmcl.errors import UserError
 from fastmcl.tasks.conditions import as_condition
-from fastmcl.tasks.networks import is_spectrally_normalised, needs_spectral_norm, noise_size
+from fastmcl.tasks.networks import is_spectrally_normalised, noise_size
 from fastmcl.tasks.task import task_for
 from fastmcl.training.unused_settings import networks_that_read
 
@@ -29,7 +29,7 @@ def _check_spectral_norm(body: nn.Module, kind: str) -> None:
     missed = [
         f"{name} ({type(layer).__name__})"
         for name, layer in body.named_modules()
-        if isinstance(layer, NOT_NORMALISED) and needs_spectral_norm(layer)
+        if isinstance(layer, NOT_NORMALISED) and not is_spectrally_normalised(layer)
     ]
     if missed or not is_spectrally_normalised(body):
         raise UserError(

@@ -66,7 +66,7 @@ def test_several_maps_train_resume_and_leave_what_is_frozen(changes):
         key: x for key, x in first.items() if key.startswith("network.") and key.endswith(("weight", "original"))
     }
     for key, weight in weights.items():
-        assert torch.equal(weight, whole.checkpoint.tensors[key]) == key.endswith("frozen.weight"), key
+        assert torch.equal(weight, whole.checkpoint.tensors[key]) == (".frozen." in key), key
     assert whole.evaluate(features="pixels", count=20)["distance"] > 0
 
 
