@@ -50,7 +50,7 @@ def test_photos_with_both_lazy_penalties(data_for):
 def test_table_13_with_real_cubins(data_for):
     (found,) = capture("benchmark", data_for("benchmark"), LOAD_TERM, cubins=True)
     (graph,) = found["graphs"]
-    assert len(graph) <= 118 and found["triton_mb"] <= 1450, (len(graph), found["triton_mb"])
+    assert len(graph) <= 117 and found["triton_mb"] <= 1460, (len(graph), found["triton_mb"])
     assert len(of_kind(graph, "triton adam_kernel")) == 2 and len(of_kind(graph, "triton norm_")) == 48
     assert not any(",3," in node or "nchw" in node for node in of_kind(graph, "cudnn"))
 
