@@ -23,10 +23,10 @@ from cuda_stub.planted import FAULTS
 
 from fastmcl.cli.app import main
 from fastmcl.engine import engine
+from fastmcl.models import backbone
 
-# The CPU has no twin of these kernels, so attention is computed by its parts.
-for switch in ("flash", "mem_efficient", "cudnn"):
-    getattr(torch.backends.cuda, f"enable_{switch}_sdp")(False)
+# The CPU has no twin of the fused attention kernels, so attention stays plain. `fastmcl check` covers them on a card.
+backbone.is_cuda = lambda device: False
 
 
 def status_of(command):

@@ -59,14 +59,14 @@ def test_table_13_with_real_cubins(data_for):
     ("preset", "overrides", "most"),
     [
         ("paper-mnist", IMAGE_MLP, [79]),
-        ("cifar10", {"optimizer.orthogonalise": "all"}, [167]),
-        ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16", "train.batch": 64}, [246, 125]),
-        ("paper-cifar10", SNGAN | {"data.placement": "stream"}, [194]),
-        ("fashion-mnist", {}, [197]),
-        ("stacked-mnist", {"data.stack_channels": False}, [193, 124]),
-        ("paper-mnist", GMAN, [216]),
-        ("translation", {"data.size": 32, "model.depth": 1}, [1817]),
-        ("text-to-image", {"data.size": 32, "model.depth": 1}, [497]),
+        ("cifar10", {"optimizer.orthogonalise": "all"}, [161]),
+        ("mnist-conditional", {"penalty.r1": 1.0, "engine.precision": "fp16", "train.batch": 64}, [240, 119]),
+        ("paper-cifar10", SNGAN | {"data.placement": "stream"}, [191]),
+        ("fashion-mnist", {}, [175]),
+        ("stacked-mnist", {"data.stack_channels": False}, [161, 101]),
+        ("paper-mnist", GMAN, [208]),
+        ("translation", {"data.size": 32, "model.depth": 1}, [1748]),
+        ("text-to-image", {"data.size": 32, "model.depth": 1}, [479]),
     ],
 )
 def test_every_other_family(preset, overrides, most, data_for, fastmcl, hashed_words):
@@ -87,7 +87,7 @@ def test_points_train_in_fp32():
 def test_two_ranks_with_no_flags_capture_the_same_collectives(data_for):
     first, second = capture("benchmark", data_for("benchmark"), LOAD_TERM, ranks=2)
     (graph,), (other,) = first["graphs"], second["graphs"]
-    assert len(graph) <= 169 and of_kind(graph, "nccl") == of_kind(other, "nccl")
+    assert len(graph) <= 163 and of_kind(graph, "nccl") == of_kind(other, "nccl")
     reduced = sum(int(node.split()[2]) for node in of_kind(graph, "nccl all_reduce"))
     assert reduced > 6_400_000 and len(of_kind(graph, "nccl all_gather")) == 2
 
