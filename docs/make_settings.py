@@ -55,7 +55,7 @@ def page() -> str:
         for key, field in type(section).model_fields.items():
             if key not in texts:
                 raise ValueError(f"{name}.{key} has no docstring")
-            described = (bool, "As the generator's.") if name == "discriminator" else (field.annotation, texts[key])
+            described = (bool, "As above.") if name == "discriminator" else (field.annotation, texts[key])
             parts.append(row(f"{name}.{key}", getattr(section, key), *described))
     return "".join(parts)
 
