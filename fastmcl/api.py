@@ -78,7 +78,7 @@ def train(
     Args:
         preset: a preset's name or a TOML file. By default `quick`. A resume needs none.
         data: a path, an array, a tensor, or a map-style Dataset of samples or of (sample, label) pairs.
-        target: for translation, the second domain, in any of those forms.
+        target: for `paired` or `translation`, the images to make, in any of those forms.
         out: the run's new folder; by default one under runs/.
         resume: the run to continue. Given a preset, it is started if it is absent.
         settings: by dotted name, such as `{"model.heads": 5}`, or as nested tables.

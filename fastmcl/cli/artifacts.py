@@ -18,7 +18,7 @@ Latents = Annotated[list[Path] | None, Option(help="A file from --save-latents o
 Classes = Annotated[list[str] | None, Option("--class", help="A label or a sub-folder's name. Repeatable.")]
 Heads = Annotated[list[int] | None, Option("--head", help="For cluster heads: a head's number. Repeatable.")]
 Texts = Annotated[list[str] | None, Option("--text", help="A caption. Repeatable.")]
-Inputs = Annotated[Path | None, Option("--input", help="An image, or several, to translate.")]
+Inputs = Annotated[Path | None, Option("--input", help="An image, or several, to translate or enlarge.")]
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def sample(
     latents: Latents = None,
     save_latents: Annotated[Path | None, Option(help="Also write the samples' latents to FILE.npz.")] = None,
     count: Annotated[
-        int | None, Option(min=1, help="How many random samples, for each condition given: 64, or 8 an input.")
+        int | None, Option(min=1, help="How many random samples, for each condition given: 64; for each input 1, or 8 in translation.")
     ] = None,
     seed: Annotated[
         int | None, Option(min=0, max=2**63 - 1, help="One seed for all --count samples; by default 0.")

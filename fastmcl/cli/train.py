@@ -16,7 +16,7 @@ def train(
         str | None, Argument(metavar="[PRESET|FILE.toml]", help="See `fastmcl presets`. With --data alone, quick.")
     ] = None,
     data: Annotated[str | None, Option(metavar="PATH", help="A folder, an archive or a file of arrays.")] = None,
-    target: Annotated[str | None, Option(metavar="PATH", help="For translation: the second domain.")] = None,
+    target: Annotated[str | None, Option(metavar="PATH", help="For paired or translation: the images to make.")] = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run's new folder; by default under runs/.")] = None,
     resume: Annotated[
         Path | None, Option(metavar="RUN", help="Continue RUN; given a preset, start it if absent.")

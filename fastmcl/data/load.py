@@ -33,8 +33,8 @@ from fastmcl.data.sentences import cached_embeddings
 from fastmcl.errors import UserError
 from fastmcl.files import explaining
 
-DECODER_VERSION = 3
-"""Raise it whenever the same files would decode to other pixels."""
+DECODER_VERSION = 4
+"""Raise it whenever the same files would decode to other pixels, or to another record."""
 MEASURED_IMAGES = 64
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from fastmcl.data.arrays import write_npy_header
 from fastmcl.data.images.decode import FIRST_FRAME, Decoded, decode_image
 from fastmcl.data.images.resize import ResizeSpec, can_resize_together, crop_advice, resize_together
-from fastmcl.data.images.value_range import BYTES, SENSOR_WHITES, Extent, Ranges, to_bytes
+from fastmcl.data.images.value_range import BYTES, SENSOR_WHITES, Extent, Range, Ranges, to_bytes
 from fastmcl.data.readers.reader import Item, Reader, stop_at_passing_fault
 from fastmcl.data.report import MAX_NAMED, LoadReport, Progress, check_skipped, counted, some, tally
 from fastmcl.device import usable_cores
@@ -37,12 +37,14 @@ class Outcome:
     """For each of `skipped`, its name and the cause."""
     lines: list[str]
     warnings: list[str]
+    ranges: dict[str, Range]
     digest: str = ""
     """Of the decoded array."""
 
     def add_to(self, report: LoadReport, rest: str = "") -> None:
         report.lines += self.lines
         report.warnings += self.warnings
+        report.ranges |= self.ranges
         report.skip(self.reasons, rest)
 
     def kept(self, wanted: np.ndarray | None) -> np.ndarray:
@@ -130,7 +132,8 @@ class Packer:
         file.seek(0)
         write_npy_header(file, (int(kept.sum()), *self._spec.shape))
         report = self._report()
-        return Outcome(self._count, list(self._skipped), list(self._skipped.values()), report.lines, report.warnings)
+        skipped, reasons = list(self._skipped), list(self._skipped.values())
+        return Outcome(self._count, skipped, reasons, report.lines, report.warnings, self._ranges.chosen)
 
     def _decoded(self, wanted: np.ndarray) -> Iterator[tuple[int, Decoded | str]]:
         """Each wanted image with its row, in order. Pillow frees the GIL, so threads are enough."""

@@ -111,7 +111,7 @@ def _matched(sources: Dataset, targets: Dataset, proportions: list[np.ndarray] |
 
 
 def load_pairs(data: DataSettings, inputs: DataSettings, input_side: str, progress: Progress) -> Dataset:
-    """`inputs` says how to read the inputs. They are a dataset of their own, another column, or one half of each file."""
+    """`inputs` says how to read the inputs. They are another dataset, another column, or one half of each file."""
     if not data.target and not data.target_key:
         halves = (
             load_dataset(side, spec=Half(*astuple(ResizeSpec.of(side)), is_right), progress=progress)

@@ -29,6 +29,8 @@ class LoadReport:
     """What was taken, converted and passed over."""
     warnings: list[str] = field(default_factory=list)
     """What the user may want to put right."""
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Black and white, for each type of value."""
 
     def __add__(self, other: "LoadReport") -> "LoadReport":
         return LoadReport(self.lines + other.lines, self.warnings + other.warnings)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fastmcl.layers.strided import IMAGE_CHANNELS
+
 Layers = Literal["none", "hidden", "all"]
 
 ITERATIONS = 3
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315
 """Each iteration maps every singular value by this polynomial, which raises small ones and keeps the rest near 1."""
-IMAGE_CHANNELS = 4
 LEAST_NORM = 1e-15
 """Far below Adam's epsilon, and above the gradients whose squares would underflow."""
 LAUNCH_COST = 2**30

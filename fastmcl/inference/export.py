@@ -91,7 +91,8 @@ def _onnx(trained: TrainedRun) -> bytes:
     assert exported is not None
     graph: Any = exported.model.graph
     for value in (*graph.inputs, *graph.outputs):
-        value.shape = type(value.shape)(["batch", *value.shape[1:]])
+        sides = (side if isinstance(side, int) else f"{value.name}_{axis}" for axis, side in enumerate(value.shape))
+        value.shape = type(value.shape)(["batch", *[*sides][1:]])
     for node in graph.all_nodes():
         node.metadata_props.clear()  # The exporter's own notes of where each came from.
     exported.model.metadata_props.update(_class_names(trained))
@@ -99,6 +100,6 @@ def _onnx(trained: TrainedRun) -> bytes:
 
 
 def export_generator(trained: TrainedRun, out: Path) -> None:
-    """A `torch.export` or an ONNX file, as `out` says, with a dynamic batch."""
+    """A `torch.export` or an ONNX file, as `out` says, with a dynamic batch, and any size of input image."""
     require_suffix(out, ".pt2", ".onnx")
     write_atomically(out, _pt2(trained) if out.suffix.lower() == ".pt2" else _onnx(trained))

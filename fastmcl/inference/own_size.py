@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
+from fastmcl.data.dataset import Dataset
 from fastmcl.data.images.decode import decode_image
 from fastmcl.data.images.parts import OwnSize
 from fastmcl.data.load import reader_of
@@ -24,12 +26,17 @@ class Translated(NamedTuple):
     samples: Iterator[np.ndarray]
 
 
+def _as_first_read(stream: SampleStream) -> Dataset:
+    assert stream.given is not None and stream.given.images is not None
+    return stream.given.images
+
+
 def _translated(stream: SampleStream, path: Path) -> Iterator[Translated]:
-    """The stream gives the noise, and which of the inputs could be read."""
-    trained, given = stream.trained, stream.given
-    assert given is not None
+    """The stream gives the noise, and how a first reading of the inputs went."""
+    trained, read = stream.trained, _as_first_read(stream)
     reader, latents = reader_of(trained.config.data.for_other_files(), path), iter(stream.latents)
-    spec, rows, progress = OwnSize(0, 0, given.values.shape[3]), set(given.rows), trained.feedback.progress("sampling")
+    spec, ranges = OwnSize(0, 0, read.array.shape[3]), replace(reader.ranges(), chosen=read.report.ranges)
+    rows, progress = set(read.source_rows().tolist()), trained.feedback.progress("sampling")
 
     def samples(image: np.ndarray) -> Iterator[np.ndarray]:
         for latent in islice(latents, stream.total // len(rows)):
@@ -39,7 +46,7 @@ def _translated(stream: SampleStream, path: Path) -> Iterator[Translated]:
 
     for done, item in enumerate((item for row, item in enumerate(reader.items()) if row in rows), 1):
         with item.opened() as source:
-            image = decode_image(source, spec, reader.ranges()).pixels
+            image = decode_image(source, spec, ranges).pixels
         yield Translated(image, samples(image))
         progress(done, len(rows))
 
@@ -72,18 +79,18 @@ def _as_png(stream: SampleStream, path: Path) -> bytes:
     return png(grid(np.stack([*padded]), len(cells) - first))
 
 
-def _file_stems(files: tuple[str, ...], count: int) -> list[str]:
+def _file_stems(images: Dataset) -> list[str]:
     """Without their extensions, unless those tell two apart. An archive's names may point anywhere, so `..` goes."""
-    paths = [PurePosixPath(*(part for part in PurePosixPath(name).parts if part not in ("..", "/"))) for name in files]
+    files = [PurePosixPath(name).parts for name in images.names]
+    paths = [PurePosixPath(*(part for part in parts if part not in ("..", "/"))) for parts in files]
     for stems in ([str(path.with_suffix("")) for path in paths], [*map(str, paths)]):
         if files and max(Counter(map(str.casefold, stems)).values()) == 1:
             return stems
-    return [f"{number:06d}" for number in range(count)]
+    return [f"{number:06d}" for number in range(len(images))]
 
 
 def write_own_size(stream: SampleStream, path: Path, out: Path) -> None:
     """An image, an array, or a folder with the inputs' own names."""
-    assert stream.given is not None
     check_destination(out, 1, stream.trained.shapes.sample)
     if out.suffix.lower() == ".png":
         write_atomically(out, _as_png(stream, path))
@@ -92,7 +99,7 @@ def write_own_size(stream: SampleStream, path: Path, out: Path) -> None:
         with atomic_file(out) as file:
             np.save(file, samples)
     else:
-        stems = _file_stems(stream.given.files, len(stream.given.values))
+        stems = _file_stems(_as_first_read(stream))
         for stem, each in zip(stems, _translated(stream, path), strict=True):
             for number, sample in enumerate(each.samples):
                 variant = f"-{number}" if stream.total > len(stems) else ""

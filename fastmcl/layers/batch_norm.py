@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 
 from fastmcl.device import as_current
+from fastmcl.layers.operands import channels_last, refuse_second_derivative
 
 
 def norm_in_groups(x: Tensor, norm: nn.Module, first_samples: int | None) -> Tensor:
@@ -21,10 +22,6 @@ def reference_batch_norm(
     x: Tensor, norm: nn.BatchNorm2d, negative_slope: float, first_samples: int | None = None
 ) -> Tensor:
     return leaky_relu(norm_in_groups(x, norm, first_samples), negative_slope)
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
 
 
 @torch.library.custom_op("fastmcl::batch_norm", mutates_args=("running_mean", "running_var", "batches_tracked"))
@@ -45,7 +42,7 @@ def batch_norm_op(
     buffers = running_mean, running_var, batches_tracked
     with as_current(x.device):
         return launch_norm_forward(
-            _channels_last(x), weight, bias, *buffers, first_samples, momentum, eps, negative_slope
+            channels_last(x), weight, bias, *buffers, first_samples, momentum, eps, negative_slope
         )
 
 
@@ -70,7 +67,7 @@ def batch_norm_backward_op(
 
     with as_current(x.device):
         return launch_norm_backward(
-            _channels_last(x), _channels_last(grad_y), weight, bias, statistics, first_samples, negative_slope
+            channels_last(x), channels_last(grad_y), weight, bias, statistics, first_samples, negative_slope
         )
 
 
@@ -94,8 +91,7 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise RuntimeError("the Triton BatchNorm has no second derivative; mark the Phase as second_order")
+        refuse_second_derivative("BatchNorm")
         x, *others = ctx.saved_tensors
         return *batch_norm_backward_op(x, grad_y, *others, *ctx.settings), None, None, None
 
@@ -111,4 +107,4 @@ def triton_batch_norm(
             f"BatchNorm needs {norm.num_features} channels, and more than one value of each in a group; "
             f"got groups of {sizes} samples of shape {[channels, height, width]}"
         )
-    return _BatchNorm.apply(_channels_last(x), norm.weight, norm.bias, norm, sizes[0], negative_slope)
+    return _BatchNorm.apply(channels_last(x), norm.weight, norm.bias, norm, sizes[0], negative_slope)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastmcl.layers.operands import autocast, with_bias
+
 
 class Geometry(NamedTuple):
     """The arguments of `aten.convolution` that follow the tensors."""
@@ -67,11 +69,7 @@ def _pair(value: int | Sequence[int]) -> list[int]:
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, method: Method = directly) -> Tensor:
     """`method` computes the output, and from the adjoint geometry the input's gradient."""
-    device = x.device.type
-    if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-        x, weight = x.to(torch.get_autocast_dtype(device)), weight.to(torch.get_autocast_dtype(device))
-    y = _Convolution.apply(x, weight, geometry, method)
-    return y if bias is None else y + bias.to(y.dtype)[:, None, None]
+    return with_bias(_Convolution.apply(*autocast(x, weight), geometry, method), bias)
 
 
 def _conv2d(

@@ -7,12 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d
 
 from fastmcl.device import as_current
+from fastmcl.layers.operands import autocast, channels_last, refuse_second_derivative, with_bias
 
 IMAGE_CHANNELS = 4
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
 
 
 def _empty(like: Tensor, *shape: int) -> Tensor:
@@ -33,7 +30,7 @@ def double_op(small: Tensor, weight: Tensor) -> Tensor:
 
     large = _empty_large(small, weight)
     with as_current(small.device):
-        launch_double(_channels_last(small), _channels_last(weight), large)
+        launch_double(channels_last(small), channels_last(weight), large)
     return large
 
 
@@ -43,7 +40,7 @@ def halve_image_op(image: Tensor, weight: Tensor, bias: Tensor | None, negative_
 
     small = _empty_small(image, weight)
     with as_current(image.device):
-        launch_halve(_channels_last(image), _channels_last(weight), bias, small, negative_slope)
+        launch_halve(channels_last(image), channels_last(weight), bias, small, negative_slope)
     return small
 
 
@@ -52,7 +49,7 @@ def image_gradient_op(image: Tensor, small: Tensor) -> Tensor:
     from fastmcl_kernels.strided import launch_image_gradient
 
     with as_current(image.device):
-        return launch_image_gradient(_channels_last(image), _channels_last(small))
+        return launch_image_gradient(channels_last(image), channels_last(small))
 
 
 double_op.register_fake(_empty_large)
@@ -78,11 +75,6 @@ def _weight_gradient(large: Tensor, small: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.aten.convolution_backward(small, large, weight, None, *geometry, only_weight)[1]
 
 
-def _refuse_second_derivative() -> None:
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise RuntimeError("the Triton convolutions have no second derivative; mark the Phase as second_order")
-
-
 class _Halving(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, large: Tensor, weight: Tensor, bias: Tensor | None, negative_slope: float) -> Tensor:
@@ -93,11 +85,11 @@ class _Halving(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivative()
+        refuse_second_derivative("convolution")
         (large, weight, activated), needed = ctx.saved_tensors, ctx.needs_input_grad
         if activated is not None:
             grad = torch.where(activated > 0, grad, grad * ctx.negative_slope)
-        grad = _channels_last(grad)
+        grad = channels_last(grad)
         return (
             double_op(grad, weight) if needed[0] else None,
             _weight_gradient(large, grad, weight) if needed[1] else None,
@@ -114,21 +106,16 @@ class _Doubling(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivative()
-        (small, weight), needed, grad = ctx.saved_tensors, ctx.needs_input_grad, _channels_last(grad)
+        refuse_second_derivative("convolution")
+        (small, weight), needed, grad = ctx.saved_tensors, ctx.needs_input_grad, channels_last(grad)
         with torch.autocast(grad.device.type, enabled=False):
             grad_small = _halve(grad, weight) if needed[0] else None
         return grad_small, _weight_gradient(grad, small, weight) if needed[1] else None
 
 
 def _operands(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    return _channels_last(x.to(dtype)), _channels_last(weight.to(dtype))
-
-
-def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + bias.to(y.dtype)[:, None, None]
+    x, weight = autocast(x, weight)
+    return channels_last(x.to(weight.dtype)), channels_last(weight)
 
 
 def is_strided(layer: nn.Module, x: Tensor) -> bool:
@@ -142,12 +129,12 @@ def is_strided(layer: nn.Module, x: Tensor) -> bool:
 
 def triton_doubled(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`conv_transpose2d(x, weight, bias, 2, 1)`."""
-    return _with_bias(_Doubling.apply(*_operands(x, weight)), bias)
+    return with_bias(_Doubling.apply(*_operands(x, weight)), bias)
 
 
 def triton_halved(x: Tensor, weight: Tensor, bias: Tensor | None, negative_slope: float = 1.0) -> Tensor:
     """`leaky_relu(conv2d(x, weight, bias, 2, 1), negative_slope)`, for a slope that is not negative."""
     if _is_image(x):
         return _Halving.apply(*_operands(x, weight), bias, negative_slope)
-    y = _with_bias(_Halving.apply(*_operands(x, weight), None, 1.0), bias)
+    y = with_bias(_Halving.apply(*_operands(x, weight), None, 1.0), bias)
     return y if negative_slope == 1 else nn.functional.leaky_relu(y, negative_slope)

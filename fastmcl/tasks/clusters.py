@@ -146,8 +146,6 @@ class ClusterGan(Adversarial):
             real_maps, fake_maps, labels=heads, fake_labels=heads, balance_scale=balance_scale, lcnn_scale=lcnn_scale
         )
         shown = mean_terms(output.maps, "expert", "fake") | self.adapt_augmentation(self.judge, real_maps, fake_maps)
-        if not self.discriminator_terms:
-            return output.loss, shown
         given = TermInputs(step, real, fake[0], heads, fake_maps, real_maps)
         return self.discriminator_terms.added_to(output.loss, shown, given)
 

@@ -4,7 +4,7 @@ Conditions are held as stored values, one row for each sample: class numbers, ca
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -43,10 +43,8 @@ class Given(NamedTuple):
     """The conditions that a user has asked for."""
 
     values: np.ndarray
-    files: tuple[str, ...] = ()
-    """The file that each came from, if they came from files."""
-    rows: Sequence[int] = ()
-    """For images, each one's place among those that the user gave."""
+    images: Dataset | None = None
+    """If they are images, with their files' names and how those were read."""
 
 
 def picker(values: np.ndarray | None, repeat: int = 1, seed: int | None = None) -> Pick | None:
@@ -257,7 +255,7 @@ class ImageCondition(Condition):
 
     def parse(self, run: Trained, asked: Mapping[str, Any]) -> Given:
         images = run.load_images(asked["inputs"], self.examples(run.shapes, 0).shape[1:])
-        return Given(images.array, tuple(images.names), images.source_rows().tolist())
+        return Given(images.array, images)
 
 
 class PairCondition(ImageCondition):

@@ -36,7 +36,7 @@ class Damage(nn.Module):
     to_rgb: Tensor
 
     def __init__(self, size: tuple[int, int], factor: int, blur: float, noise: float, jpeg: int) -> None:
-        """Each image gets from none up to this `blur` in pixels and this `noise` in levels, and down to this quality."""
+        """Each image gets up to this `blur` in pixels and this `noise` in levels, and down to this quality."""
         super().__init__()
         self.blur, self.noise, self.jpeg = blur, noise, jpeg
         cosines = (torch.arange(8)[:, None] * (torch.arange(8) + 0.5) * math.pi / 8).cos()

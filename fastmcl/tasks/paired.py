@@ -1,4 +1,4 @@
-"""From an image to its partner, after pix2pix (Isola et al., 2017), or to a larger one, after ESRGAN (Wang et al., 2018)."""
+"""An image's partner, after pix2pix (Isola et al., 2017), or its enlargement, after ESRGAN (Wang et al., 2018)."""
 
 from dataclasses import replace
 from functools import cached_property

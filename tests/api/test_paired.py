@@ -162,7 +162,7 @@ def test_a_folder_in_gives_a_folder_out_at_the_inputs_own_sizes(runs, preset, fa
 
 @pytest.mark.parametrize(("preset", "larger"), [("paired", 1024), ("upscale", 1024), ("translation", 320)])
 def test_tiles_leave_no_seam(runs, preset, larger, monkeypatch):
-    """In tiles, DRIT's normalisation goes by a sample of the image. So it is compared with tiles that meet elsewhere."""
+    """In tiles, DRIT's normalisation goes by a sample of the image. So its tiles are compared with others."""
     monkeypatch.setattr(tiles, "TILE", larger)
     save(photo(0, (430, 333)), "large.png")
     whole = runs[preset].sample(1, inputs="large.png").astype(int)
