@@ -119,7 +119,7 @@ start_check() {
 start_checks() {
   local preset
   local -x OMP_NUM_THREADS=2
-  for preset in ${FAMILIES:-benchmark celeba ring mnist-conditional quick photos translation text-to-image}; do
+  for preset in ${FAMILIES:-benchmark celeba ring mnist-conditional quick paired upscale photos translation text-to-image}; do
     start_check "$preset" "$preset"
   done
   [ -z "${FAMILIES:-}" ] || return 0

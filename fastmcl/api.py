@@ -101,14 +101,14 @@ def train(
 
 
 def open_run(path: AnyPath, device: str | torch.device = "auto", *, step: int | None = None) -> Run:
-    """Open a run's folder, a checkpoint file or an NVIDIA .pkl. `step` picks an earlier one that the run has kept."""
+    """Open a run, a checkpoint, an exported folder, hf://USER/NAME or an NVIDIA .pkl. `step` picks an earlier one."""
     run = Run(path, device, step)
     _ = run.checkpoint  # So that a wrong path fails here.
     return run
 
 
 def load_generator(path: AnyPath, device: str | torch.device = "cpu", *, step: int | None = None) -> torch.nn.Module:
-    """Return the averaged generator of a run folder, a checkpoint file or an NVIDIA .pkl, in eval mode.
+    """Return the averaged generator of anything that `open_run` opens, in eval mode.
 
     It maps `[N, generator.latent]` standard normal noise to points, or to NCHW images in [-1, 1]. A conditional
     one also takes class numbers, caption embeddings or images. `step` picks an earlier one that the run has kept.

@@ -17,25 +17,28 @@ from fastmcl.data.report import Progress
 from fastmcl.device import choose_device
 from fastmcl.errors import UserError
 from fastmcl.evaluation.evaluate import Evaluation
+from fastmcl.evaluation.model_folder import write_model_folder
 from fastmcl.inference.arguments import QUIET, AnyPath, Feedback, optional_path, user_path, whole_number
 from fastmcl.inference.export import export_generator
 from fastmcl.inference.generator import TrainedRun
 from fastmcl.inference.interpolate import Walk
 from fastmcl.inference.latent_files import as_arrays, check_latents_destination, write_latents
+from fastmcl.inference.mix import style_mixing
 from fastmcl.inference.own_size import as_array, write_own_size
 from fastmcl.inference.project import STEPS, Projection, check_projectable, project, projection_files, write_projection
 from fastmcl.inference.sample import SampleRequest, SampleStream
 from fastmcl.inference.seeds import Seeds
 from fastmcl.inference.video import write_video
-from fastmcl.inference.write import check_destination, write_samples
+from fastmcl.inference.write import check_destination, looks_like_a_file, write_samples
 from fastmcl.runs.checkpoint import Checkpoint
-from fastmcl.runs.folder import RunFolder, open_checkpoint
+from fastmcl.runs.folder import RunFolder, is_shared, open_checkpoint
 from fastmcl.runs.outputs import check_output, run_inputs
+from fastmcl.runs.shared import fetched
 from fastmcl.torch_defaults import torch_defaults
 
 
 class Run:
-    """A run's folder, or one checkpoint file, at one step. It is read when it is first used."""
+    """A run's folder, a shared model or one checkpoint file, at one step. It is read when it is first used."""
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class Run:
         progress: Callable[[str], Progress] = QUIET.progress,
         wrote: Callable[[Path], None] = QUIET.wrote,
     ) -> None:
-        self.path, self.device = user_path(path), choose_device(str(device))
+        self.path, self.device = fetched(user_path(path)), choose_device(str(device))
         self._absolute, self._step = self.path.absolute(), None if step is None else whole_number("--step", step, 0)
         self._feedback = Feedback(warn, progress, wrote)
         self._built: tuple[object, TrainedRun] | None = None
@@ -81,7 +84,7 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl."""
-        if not self._absolute.is_dir():
+        if not self._absolute.is_dir() or is_shared(self._absolute):
             raise UserError(f"{self.path} is one checkpoint; the metrics need the run's folder")
         return RunFolder(self._absolute).metrics()
 
@@ -199,6 +202,25 @@ class Run:
         return stream.total
 
     @torch_defaults()
+    def mix(
+        self,
+        rows: Seeds,
+        columns: Seeds,
+        out: AnyPath | None = None,
+        *,
+        layers: Seeds | None = None,
+        truncation: float | None = None,
+        classes: Any = None,
+    ) -> np.ndarray:
+        """StyleGAN2's images of the seeds `rows`, with the styles of `columns` in `layers`, by default the coarse half.
+
+        Return uint8 `[1 + rows, 1 + columns, H, W, C]`, headed by the seeds' own images. `out` is a .png for it.
+        """
+        path = optional_path(out)
+        self.check_output(path)
+        return style_mixing(self._trained(truncation), rows, columns, layers, classes, path)
+
+    @torch_defaults()
     def project(
         self, pictures: Any, out: AnyPath | None = None, *, steps: int = STEPS, seed: int = 0, **options: Any
     ) -> Projection:
@@ -247,11 +269,24 @@ class Run:
         return evaluation.of_run(self._trained(reverse=reverse), self._here)
 
     @torch_defaults()
-    def export(self, out: AnyPath, *, truncation: float | None = None, reverse: bool = False) -> list[tuple[int, ...]]:
-        """Write the generator as FILE.pt2 or FILE.onnx. Return one sample's inputs' shapes, then its own."""
-        self.check_output(user_path(out))
-        trained = self._trained(truncation, reverse)
-        export_generator(trained, user_path(out))
+    def export(
+        self, out: AnyPath, *, truncation: float | None = None, reverse: bool = False, **shown: Any
+    ) -> list[tuple[int, ...]]:
+        """Write the generator as FILE.pt2, FILE.onnx or a folder to share. Return its inputs' shapes, then its own.
+
+        `texts` or `inputs` choose what a folder's sample grid shows.
+        """
+        path, trained = user_path(out), self._trained(truncation, reverse)
+        request = SampleRequest(trained, seeds=None, latents=None, **shown)
+        self.check_output(path, *request.files)
+        if looks_like_a_file(path) or path.suffix.lower() in (".pt2", ".onnx"):
+            if any(shown.values()):
+                raise UserError(f"--text and --input are for a folder's sample grid, and {path} is a file")
+            export_generator(trained, path)
+        elif truncation is not None or reverse:
+            raise UserError("a folder holds the whole generator, so give --truncation or --reverse when you sample it")
+        else:
+            write_model_folder(self.checkpoint, self._here, request, path)
         return [*(tuple(x.shape[1:]) for x in trained.example_inputs()), trained.shapes.sample]
 
     def report(self, out: AnyPath | None = None, *, beside: Iterable["Run | AnyPath"] = ()) -> Path:

@@ -93,7 +93,7 @@ def data_for(tmp_path):
         for index, (image, label) in enumerate(zip(*blobs(24), strict=True)):
             path = tmp_path / "pictures" / ("east", "north", "south", "west")[label] / f"{index}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image[..., 0]).save(path)
+            Image.fromarray(image[..., 0]).resize((32, 32) if preset == "upscale" else (16, 16)).save(path)
             path.with_suffix(".txt").write_text(f"corner {label}\npicture {index}")
         np.save(tmp_path / "target.npy", 255 - blobs(28)[0])
         return [

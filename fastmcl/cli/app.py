@@ -9,28 +9,30 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from fastmcl import __version__
-from fastmcl.cli import artifacts, bench, check, judge, pack, reproduce, train
+from fastmcl.cli import artifacts, bench, check, judge, pack, presets, reproduce, train
 from fastmcl.errors import FastmclError, UserError
 
 app = Typer(
-    help="Train GANs that do not drop modes.",
+    help="Train GANs on your own images. To start: fastmcl train --data FOLDER",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 app.command()(train.train)
+app.command()(presets.presets)
 app.command()(artifacts.sample)
 app.command()(artifacts.interpolate)
+app.command()(artifacts.mix)
 app.command()(artifacts.project)
 app.command("eval")(judge.evaluate)
 app.command()(judge.report)
 app.command()(artifacts.export)
+app.command()(reproduce.sweep)
 app.command()(pack.pack)
 app.command()(check.check)
 app.command()(reproduce.reproduce)
 app.add_typer(bench.app, name="bench")
-app.command()(train.presets)
 
 
 def _print_version(asked: bool) -> None:

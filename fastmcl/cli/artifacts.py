@@ -1,4 +1,4 @@
-"""`fastmcl sample`, `interpolate`, `project` and `export`."""
+"""`fastmcl sample`, `interpolate`, `mix`, `project` and `export`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,7 +43,10 @@ def sample(
     latents: Latents = None,
     save_latents: Annotated[Path | None, Option(help="Also write the samples' latents to FILE.npz.")] = None,
     count: Annotated[
-        int | None, Option(min=1, help="How many random samples, for each condition given: 64; for each input 1, or 8 in translation.")
+        int | None,
+        Option(
+            min=1, help="How many random samples, for each condition given: 64; for each input 1, or 8 in translation."
+        ),
     ] = None,
     seed: Annotated[
         int | None, Option(min=0, max=2**63 - 1, help="One seed for all --count samples; by default 0.")
@@ -99,6 +102,28 @@ def interpolate(
     terminal.say(f"wrote {total:,} frames {_of(opened.step)}to {out}")
 
 
+def mix(
+    run: RunPath,
+    out: Annotated[Path, Option(help="FILE.png.")],
+    rows: Annotated[str, Option(metavar="SEEDS", help="The images to start from.")] = "0-3",
+    columns: Annotated[str, Option(metavar="SEEDS", help="The images whose styles they take.")] = "4-7",
+    layers: Annotated[
+        str | None, Option(metavar="0-3", help="Where they take them. By default the coarse half: pose and shape.")
+    ] = None,
+    truncation: Truncation = None,
+    classes: Classes = None,
+    step: Step = None,
+    device: Device = "auto",
+    plugin: Plugins = None,
+) -> None:
+    """Mix the styles of a StyleGAN2's seeds, as a grid."""
+    from fastmcl.display import terminal
+
+    with _opened(run, device, step) as opened:
+        opened.mix(rows, columns, out, layers=layers, truncation=truncation, classes=classes)
+    terminal.say(f"wrote the mixtures {_of(opened.step)}to {out}")
+
+
 def project(
     run: RunPath,
     images: Annotated[Path, Option("--input", help="The image to redraw, or several.")],
@@ -128,22 +153,27 @@ def project(
 
 def export(
     run: RunPath,
-    out: Annotated[Path, Option(help="FILE.pt2 for torch.export, or FILE.onnx.")],
+    out: Annotated[Path, Option(help="A new folder to share, FILE.pt2 for torch.export, or FILE.onnx.")],
+    texts: Annotated[list[str] | None, Option("--text", help="A caption for a folder's samples. Repeatable.")] = None,
+    inputs: Annotated[Path | None, Option("--input", help="Input images for a folder's samples.")] = None,
     truncation: Truncation = None,
     reverse: Reverse = False,
     step: Step = None,
     device: Annotated[str, Option(help="The device that the file's weights are for.")] = "cpu",
     plugin: Plugins = None,
 ) -> None:
-    """Write a run's averaged generator as one file.
+    """Write a generator to share, or to run without fastmcl.
 
-    It runs without fastmcl.
+    A folder gets its weights, samples and a model card, as the Hugging Face Hub takes them.
     """
     from fastmcl.display import terminal
 
     with _opened(run, device, step) as opened:
-        shapes = opened.export(out, truncation=truncation, reverse=reverse)
-    *inputs, output = (f"[{', '.join(map(str, ['N', *shape]))}]" for shape in shapes)
-    terminal.say(f"wrote {out}: it maps {' and '.join(inputs)} to {output}")
+        shapes = opened.export(out, truncation=truncation, reverse=reverse, texts=texts, inputs=inputs)
+    if out.is_dir():
+        terminal.say(f"wrote {out}. State the data's licence in its README.md, and then: hf upload USER/NAME {out}")
+        return
+    *given, output = (f"[{', '.join(map(str, ['N', *shape]))}]" for shape in shapes)
+    terminal.say(f"wrote {out}: it maps {' and '.join(given)} to {output}")
     if opened.classes:
         terminal.say('the file\'s "classes" names the class of each number that it takes')

@@ -50,7 +50,9 @@ Plugins = Annotated[
 Reading = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="How to read the dataset, such as data.split=all.")
 ]
-RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder, a checkpoint file, or an NVIDIA StyleGAN2 .pkl.")]
+RunPath = Annotated[
+    Path, Argument(metavar="RUN", help="A run, a checkpoint, an exported folder, hf://USER/NAME or an NVIDIA .pkl.")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Seed of the noise.")]
 Step = Annotated[int | None, Option(min=1, help="An earlier step that the run has kept; by default its last.")]

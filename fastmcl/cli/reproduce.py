@@ -1,11 +1,13 @@
-"""`fastmcl reproduce`."""
+"""`fastmcl reproduce` and `fastmcl sweep`."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from fastmcl.cli.options import Assignments, JsonFile, Plugins, write_json
+from fastmcl.errors import UserError
 
 if TYPE_CHECKING:
     from fastmcl.bench.reproduce.run import Reproduction
@@ -130,3 +132,55 @@ def reproduce(
     write_json(json_file, results)
     _print_results(results)
     terminal.say(f"wrote {reproduction.folder / 'results.md'} and results.json")
+
+
+def sweep(
+    source: Annotated[str, Argument(metavar="PRESET|FILE.toml", help="See `fastmcl presets`.")],
+    vary: Annotated[
+        list[str] | None, Option(metavar="KEY=A,B", help="A setting's values. Repeat it for every combination.")
+    ] = None,
+    data: Annotated[str | None, Option(metavar="PATH", help="A folder, an archive or a file of arrays.")] = None,
+    target: Annotated[str | None, Option(metavar="PATH", help="For paired or translation: the images to make.")] = None,
+    steps: Annotated[int | None, Option(min=1, help="Of each run.")] = None,
+    minutes: Annotated[float | None, Option(help="Of each run, in the place of --steps.")] = None,
+    seeds: Annotated[int, Option(min=1, max=1000, help="How many for each combination.")] = 1,
+    seed: Annotated[int, Option(min=0, help="The first seed.")] = 0,
+    score: Annotated[
+        list[str] | None, Option(metavar="NAME", help="One of eval's; by default distance. The first ranks the runs.")
+    ] = None,
+    assignments: Assignments = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    out: Annotated[Path, Option(file_okay=False, help="Folder for the runs and the results.")] = Path("runs/sweep"),
+    json_file: JsonFile = None,
+    plugin: Plugins = None,
+) -> None:
+    """Try several settings and seeds, and find the best.
+
+    Stop it at any time; the same command continues.
+    """
+    from fastmcl.bench.reproduce.plan import Choices
+    from fastmcl.bench.reproduce.sweep import best_run, plan_sweep
+    from fastmcl.config.load import parse_assignments
+    from fastmcl.display import terminal
+    from fastmcl.files import unused_name
+    from fastmcl.runs.outputs import check_output
+
+    if minutes == 0:
+        raise UserError("--minutes must be above 0")
+    flags: dict[str, Any] = {"data.path": data, "data.target": target, "train.steps": steps, "engine.device": device}
+    flags["train.minutes"] = 0.0 if steps and not minutes else minutes
+    settings = parse_assignments(assignments or []) | {key: value for key, value in flags.items() if value is not None}
+    choices = Choices("full", seeds=seeds, first_seed=seed, settings=settings)
+    reproduction = plan_sweep(source, vary or [], score or ["distance"], choices, out)
+    check_output(json_file, source, *dict.fromkeys(reproduction.inputs()))
+    results = _run(reproduction)
+    write_json(json_file, results)
+    _print_results(results)
+    label, run = best_run(results)
+    best, copy = (shlex.quote(str(path)) for path in (reproduction.runs / run["run"], unused_name(out / "best")))
+    plugins = "".join(f" --plugin {shlex.quote(name)}" for name in plugin or [])
+    terminal.say(f"wrote {out / 'results.md'}, with each row's samples, and results.json")
+    terminal.say_command(
+        f"the best is {label or source}, at seed {run['seed']}. To train a copy of it as long again:",
+        f"cp -r {best} {copy} && fastmcl train --resume {copy} --steps {2 * run['scores']['step']}{plugins}",
+    )

@@ -1,4 +1,4 @@
-"""`fastmcl train` and `fastmcl presets`."""
+"""`fastmcl train`."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ def train(
         Path | None, Option(metavar="RUN", help="Continue RUN; given a preset, start it if absent.")
     ] = None,
     init_from: Annotated[
-        str | None, Option(metavar="RUN|FILE.pkl", help="Start from another run, or from an NVIDIA StyleGAN2 snapshot.")
+        str | None, Option(metavar="RUN", help="Start from another run, a shared model or an NVIDIA StyleGAN2 .pkl.")
     ] = None,
     steps: Annotated[int | None, Option(help="The step to stop at.")] = None,
     minutes: Annotated[float | None, Option(help="Take as many steps as fit in this time.")] = None,
@@ -57,17 +57,3 @@ def train(
         raise Exit(job.launch_ranks(request, nproc, sys.argv[1:]))
     else:
         raise Exit(job.train_here(request, profile))
-
-
-def presets(
-    name: Annotated[str | None, Argument(help="Print this preset's TOML.")] = None, plugin: Plugins = None
-) -> None:
-    """List the presets, or print one to start your own from."""
-    from fastmcl.config import load
-    from fastmcl.display import terminal
-
-    if name is not None:
-        print(load.preset_text(name), end="")
-        return
-    rows = ([preset, text.splitlines()[0].removeprefix("# ")] for preset, text in load.presets().items())
-    terminal.print_table("Presets", ["name", "what it trains"], rows, text_columns=2)

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fastmcl.config.data import READING_KEYS
-from fastmcl.config.local_paths import PATH_KEYS, WITHHELD
+from fastmcl.config.local_paths import PATH_KEYS, WITHHELD, hub_name
 from fastmcl.config.schema import SECTIONS, TERM_TABLES, Config, defaults, flatten, keys_marked, nested, sections
 from fastmcl.config.values import NAME_OR_PATH, Section
 from fastmcl.errors import UserError, nearest
@@ -133,6 +133,8 @@ def _located(key: str, value: Any, default: Any) -> Any:
         return [_located(key, item, default) for item in value]
     if not isinstance(value, str) or value in ("", WITHHELD):
         return value
+    if key == "train.init_from" and (name := hub_name(value)):
+        return f"hf://{name}"
     is_file = value.startswith((".", "~")) or os.path.lexists(re.sub(r"@\d+$", "", value))
     if key not in PATH_KEYS and (not is_file or value in ("inception", "pixels", default)):
         return value

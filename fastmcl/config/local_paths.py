@@ -15,6 +15,11 @@ WITHHELD = "(local path)"
 _LOCAL_PATH = re.compile(r"""(^|[\s=,;"'(]|:(?!//))(~[\w.-]*|\.\.?|[A-Za-z]:)?[/\\]+[^\s/\\]|^~[\w.-]*$|file://""")
 
 
+def hub_name(name: str) -> str | None:
+    """USER/NAME, if this is hf://USER/NAME. A `Path` keeps only one of the two slashes."""
+    return re.sub("^hf:/+", "", name) if name.startswith("hf:/") else None
+
+
 def without_path(value: Any) -> Any:
     """For text, or a list, that may or may not name a file."""
     if isinstance(value, list):

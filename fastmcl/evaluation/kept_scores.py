@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from fastmcl.data.cache import cache_key
 from fastmcl.files import locked, write_atomically
-from fastmcl.runs.folder import RunFolder
+from fastmcl.runs.folder import RunFolder, is_shared
 
 FOLDER = "evaluations"
 LogMark = tuple[int, float]
@@ -35,7 +35,7 @@ class KeptScores(BaseModel):
 
 def owning_run(path: Path) -> RunFolder | None:
     """The run that `path` is, or that keeps it as a checkpoint or a snapshot."""
-    return RunFolder(path) if path.is_dir() else RunFolder.owning(path)
+    return RunFolder(path) if path.is_dir() and not is_shared(path) else RunFolder.owning(path)
 
 
 def _log_marks(run: RunFolder) -> list[LogMark]:

@@ -12,22 +12,26 @@ import torch
 from fastmcl.config.load import toml_value
 from fastmcl.config.local_paths import without_local_paths, without_path
 from fastmcl.config.resolve import build_config
+from fastmcl.data.old_runs import is_same_data
 from fastmcl.errors import UserError
+from fastmcl.evaluation.by_head import clusters_of, generated_by_head, head_names, real_by_head, specialisation_grid
 from fastmcl.evaluation.charts import Line, curves, run_colour, stacked_shares
 from fastmcl.evaluation.kept_scores import KeptScores, owning_run, read_kept
 from fastmcl.evaluation.names import class_table, describe_method, format_score, named_scores, score_names
 from fastmcl.files import explaining, require_suffix, write_atomically
 from fastmcl.inference.arguments import AnyPath, Feedback, optional_path, user_path
 from fastmcl.inference.generator import TrainedRun
-from fastmcl.inference.write import grid, png, scatter
+from fastmcl.inference.write import grid, png
 from fastmcl.runs.best import ranking_score
-from fastmcl.runs.folder import RunFolder
+from fastmcl.runs.checkpoint import Checkpoint
+from fastmcl.runs.folder import RunFolder, open_checkpoint
 from fastmcl.runs.outputs import check_output, run_inputs
+from fastmcl.tasks.real_data import fingerprint, load_real_data
 from fastmcl.torch_defaults import torch_defaults
 
 SHARE = "discriminator.share"
 GRIDS_OVER_TIME = 5
-IMAGES_PER_HEAD, DRAWS_PER_HEAD = 12, 100
+IMAGES_PER_HEAD, HEAD_COLUMNS, FEW_HEADS = 6, 3, 16
 NOT_PLOTTED = ("modes", "real_components", "class_score_std", "classifier_accuracy")
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1200px; margin: 2em auto; padding: 0 1em }
@@ -36,6 +40,7 @@ table { border-collapse: collapse } td, th { padding: .2em .8em; text-align: lef
 .figures { display: flex; flex-wrap: wrap; gap: 1em } figure { margin: 0; width: 560px; max-width: 100% }
 figure.grid { width: 370px } img { width: 100% } .grid img, .pixels img { image-rendering: pixelated }
 .grid img, .pixels img { background: repeating-conic-gradient(#ddd 0 25%, #fff 0 50%) 0 0 / 12px 12px }
+figure.head { width: 380px } .head div { display: flex; gap: .8em } .head img { min-width: 0 }
 .wide { overflow-x: auto } .wide td { white-space: nowrap } .wide th { min-width: 7em }
 figcaption { font-weight: 600 } .key { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 """
@@ -59,9 +64,12 @@ class _Run:
         self.label = f'<span class="key" style="background: {run_colour(number)}"></span>{escape(name)}'
 
 
+def _image(description: str, content: bytes) -> str:
+    return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(content).decode()}">'
+
+
 def _figure(caption: str, content: bytes, kind: str = "chart") -> str:
-    image = f'<img alt="{escape(caption)}" src="data:image/png;base64,{base64.b64encode(content).decode()}">'
-    return f'<figure class="{kind}"><figcaption>{escape(caption)}</figcaption>{image}</figure>'
+    return f'<figure class="{kind}"><figcaption>{escape(caption)}</figcaption>{_image(caption, content)}</figure>'
 
 
 def _figures(figures: Iterable[str]) -> str:
@@ -166,47 +174,51 @@ def _all_scores(runs: list[_Run], warn: Callable[[str], None]) -> str:
     return content or "<p>None yet. Run <code>fastmcl eval</code>, or train with <code>eval.every</code> set.</p>"
 
 
-def specialisation_grid(trained: TrainedRun) -> bytes:
-    """A row of generated images for each head, from head 0 down. Points are coloured by head instead."""
-    assert trained.heads is not None
-    shape = trained.shapes.sample
-    drawn = trained.batches(DRAWS_PER_HEAD * trained.heads, 0, trained.condition.draw(trained, 0))
-    batches = ((batch.samples, trained.experts(batch.samples, batch.conditions)) for batch in drawn)
-    if len(shape) == 1:
-        points, experts = map(np.concatenate, zip(*batches, strict=True))
-        return scatter(points, experts)
-    stride = max(1, max(shape[1:]) // 128)
-    rows: list[list[np.ndarray]] = [[] for _ in range(trained.heads)]
-    for images, experts in batches:
-        for image, head in zip(images[:, ::stride, ::stride], experts, strict=True):
-            if len(rows[head]) < IMAGES_PER_HEAD:
-                rows[head].append(image.copy())
-        if all(len(row) == IMAGES_PER_HEAD for row in rows):
-            break
-    blank = np.full_like(image, 128)
-    blank[..., 3:] = 255
-    return png(
-        grid(np.stack([x for row in rows for x in row + [blank] * (IMAGES_PER_HEAD - len(row))]), IMAGES_PER_HEAD)
-    )
+def _real_by_head(trained: TrainedRun, checkpoint: Checkpoint, count: int) -> tuple[np.ndarray, np.ndarray] | None:
+    try:
+        if (clusters := clusters_of(checkpoint)) is None:
+            dataset = trained.load_dataset()
+        else:  # They number the rows that training had.
+            dataset = load_real_data(trained.config)
+            if not is_same_data(checkpoint.data, fingerprint(trained.config, dataset), dataset):
+                raise UserError("the data has changed since the run was trained")
+        return real_by_head(trained, dataset, clusters, count)
+    except UserError as error:
+        trained.feedback.warn(f"the heads' real images are left out: {error}")
+        return None
+
+
+def _each_head(checkpoint: Checkpoint, trained: TrainedRun) -> str:
+    if trained.shapes.are_points:
+        return _figures([_figure(f"Samples by expert at step {trained.step:,}", specialisation_grid(trained))])
+    names = head_names(trained)
+    count = IMAGES_PER_HEAD // (1 if len(names) <= FEW_HEADS else 2)
+    real, generated, figures = _real_by_head(trained, checkpoint, count), generated_by_head(trained, count), []
+    for head, name in enumerate(names):
+        sides = (
+            {"generated": generated[head]} if real is None else {"real": real[0][head], "generated": generated[head]}
+        )
+        caption = f"head {name}" + ("" if real is None else f": {real[1][head]:.1%} of the real images")
+        images = "".join(_image(f"{side}, head {name}", png(grid(x, HEAD_COLUMNS))) for side, x in sides.items())
+        figures.append(f'<figure class="head"><figcaption>{escape(caption)}</figcaption><div>{images}</div></figure>')
+    shown = "generated images" if real is None else "real images on the left, and its generated ones on the right"
+    return f"<p>At step {trained.step:,}, each head's {shown}. Grey is where too few were found.</p>{_figures(figures)}"
 
 
 def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
     logged = [record for record in run.records if SHARE in record]
-    if not logged or run.settings["model.heads"] == 1:
+    if run.settings["model.heads"] == 1 or not (logged or run.settings["train.recipe"] == "clusters"):
         return "<p>This run has no heads to compare.</p>"
-    shares = stacked_shares([record["step"] for record in logged], [record[SHARE] for record in logged])
-    figures = [_figure("Each head's share of the real samples", shares)]
+    content = ""
+    if logged:
+        shares = stacked_shares([record["step"] for record in logged], [record[SHARE] for record in logged])
+        content = _figures([_figure("Each head's share of the real samples", shares)])
     try:
-        trained = TrainedRun.open(run.folder.path, device, Feedback(warn))
-        is_image = len(trained.shapes.sample) > 1
-        caption = f"Samples by expert at step {trained.step:,}"
-        if is_image:
-            caption += ": head 0 on top, grey where none was found"
-        figures.append(_figure(caption, specialisation_grid(trained), "pixels" if is_image else "chart"))
+        checkpoint = open_checkpoint(run.folder.path, warn)
+        return content + _each_head(checkpoint, TrainedRun(checkpoint, device, Feedback(warn)))
     except UserError as error:
         warn(f"no specialisation grid: {error}")
-        figures.append("<p>No specialisation grid could be drawn.</p>")
-    return _figures(figures)
+        return f"{content}<p>No specialisation grid could be drawn.</p>"
 
 
 def _samples(run: _Run) -> str:

@@ -101,5 +101,5 @@ def _onnx(trained: TrainedRun) -> bytes:
 
 def export_generator(trained: TrainedRun, out: Path) -> None:
     """A `torch.export` or an ONNX file, as `out` says, with a dynamic batch, and any size of input image."""
-    require_suffix(out, ".pt2", ".onnx")
+    require_suffix(out, ".pt2", ".onnx", option="unless it is a folder, --out")
     write_atomically(out, _pt2(trained) if out.suffix.lower() == ".pt2" else _onnx(trained))

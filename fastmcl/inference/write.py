@@ -89,7 +89,7 @@ def grid_by_head(real: np.ndarray, generated: np.ndarray, captions: list[str]) -
     gap = np.full((real.shape[2], 4, real.shape[4]), 255, np.uint8)
     pairs = zip(real, generated, strict=True)
     blocks = np.stack([np.concatenate([*ours, gap, *theirs, gap, gap, gap], 1) for ours, theirs in pairs])
-    label = _Labeller((blocks.shape[3], *blocks.shape[1:3]), 1, SMALLEST_FONT + 2)
+    label = Labeller((blocks.shape[3], *blocks.shape[1:3]), 1, SMALLEST_FONT + 2)
     return png(grid(np.stack([*map(label, blocks, captions)]), math.ceil(math.sqrt(len(blocks)) / 2)))
 
 
@@ -99,10 +99,16 @@ def preview_count(shape: tuple[int, ...]) -> int:
     return 2048 if len(shape) == 1 else 100 if pixels <= 64**2 else 36 if pixels <= 256**2 else 9
 
 
-def _looks_like_a_file(out: Path) -> bool:
+def looks_like_a_file(out: Path) -> bool:
     """walk.mp4 does, and samples-0.5 does not."""
     extension = out.suffix[1:]
-    return extension.isalpha() or (extension.isalnum() and len(extension) <= 4 and not extension.isdigit())
+    is_extension = extension.isalpha() or (extension.isalnum() and len(extension) <= 4 and not extension.isdigit())
+    return is_extension and not out.is_dir()
+
+
+def require_new_folder(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists and is not an empty folder")
 
 
 def check_destination(out: Path, count: int, shape: tuple[int, ...]) -> None:
@@ -117,15 +123,15 @@ def check_destination(out: Path, count: int, shape: tuple[int, ...]) -> None:
         most = MOST_PLOTTED_POINTS if are_points else MOST_GRID_PIXELS // math.prod(shape[1:])
         if count > most:
             raise UserError(f"one image holds at most {most:,} of these samples; write a .npy file instead")
-    elif are_points or (_looks_like_a_file(out) and not out.is_dir()):
+    elif are_points or looks_like_a_file(out):
         raise UserError(f"--out must be FILE.png, FILE.npy or, for images, a folder; got {out}")
-    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not an empty folder")
-    else:  # A file takes a block at least, and a generated image hardly compresses to a quarter.
+    else:
+        require_new_folder(out)
+        # A file takes a block at least, and a generated image hardly compresses to a quarter.
         require_disk_space(out, count * max(DISK_BLOCK, math.prod(shape) // 4), f"{count:,} images", "lower --count")
 
 
-class _Labeller:
+class Labeller:
     """Puts a seed under an image, on a cell that is wide enough for the longest."""
 
     def __init__(self, shape: tuple[int, ...], digits: int, size: int = 0) -> None:
@@ -155,7 +161,7 @@ def _as_png(stream: SampleStream, out: Path) -> bytes:
     if known := set(seeds) - {None}:
         if stream.total == 1:
             return png(*images)
-        label = _Labeller(trained.shapes.sample, max(len(str(seed)) for seed in known))
+        label = Labeller(trained.shapes.sample, max(len(str(seed)) for seed in known))
         check_destination(out, stream.total, label.shape)
         images = map(label, images, seeds)
     cells = np.stack([*images])

@@ -27,14 +27,16 @@ def _last(inputs: int, outputs: int) -> nn.Conv2d:
 
 
 class UNet(nn.Module):
+    """As in pix2pix, its first layer halves the image and its last doubles it: full-size features would cost most."""
+
     def __init__(self, latent: int, inputs: int, outputs: int, width: int, depth: int) -> None:
         super().__init__()
-        widths = [width * min(2**level, MOST_WIDENING) for level in range(depth + 1)]
-        self.first, self.noise = _convolution(inputs, width), nn.Linear(latent, widths[-1])
+        widths = [width * min(2**level, MOST_WIDENING) for level in range(depth)]
+        self.first, self.noise = _convolution(inputs, width, stride=2), nn.Linear(latent, widths[-1])
         self.down = nn.ModuleList(_convolution(*pair, stride=2) for pair in pairwise(widths))
         self.middle = nn.ModuleList(_convolution(widths[-1], widths[-1]) for _ in range(2))
         self.up = nn.ModuleList(_convolution(wide, narrow) for narrow, wide in pairwise(widths))
-        self.last = _last(width, outputs)
+        self.last = _last(width, 4 * outputs)
         self.skip = nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, noise: Tensor, images: Tensor) -> Tensor:
@@ -47,7 +49,7 @@ class UNet(nn.Module):
         for layer in reversed(self.up):
             across = levels.pop()
             x = leaky_relu(cropped_like(across, _doubled(layer(x))) + across, 0.2)
-        return (self.last(x) + self.skip(images)).float().tanh()
+        return (cropped_like(images, pixel_shuffle(self.last(x), 2)) + self.skip(images)).float().tanh()
 
 
 def _doubled(x: Tensor) -> Tensor:
@@ -112,7 +114,7 @@ def build_unet(spec: ModelSpec) -> tuple[nn.Module, nn.Module]:
     model, outputs = spec.config.model, spec.shape[0]
     inputs = spec.config.paired.input_channels or outputs
     generator = UNet(spec.latent, inputs, outputs, model.width, model.depth)
-    return generator, PairDiscriminator(inputs + outputs, 1, model.width)
+    return generator, PairDiscriminator(inputs + outputs, 1, max(1, model.width // 2))
 
 
 @register_model("upscaler", settings=SETTINGS, task="upscale", tuned=True)

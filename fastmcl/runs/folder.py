@@ -23,6 +23,7 @@ from fastmcl.runs.changes import Change, read_changes, values_after, write_chang
 from fastmcl.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from fastmcl.runs.migrate import migrated_record, migrated_settings, saved_without_a_mark
 from fastmcl.runs.nvidia import is_nvidia_snapshot, load_nvidia_snapshot
+from fastmcl.runs.shared import WEIGHTS, load_shared
 from fastmcl.runs.snapshots import thinned
 
 LOCK_PATIENCE_SECONDS = 3
@@ -244,21 +245,29 @@ def _with_places(checkpoint: Checkpoint, file: Path, warn: Callable[[str], None]
         return checkpoint
 
 
+def is_shared(path: Path) -> bool:
+    """Whether it is a folder that `export` wrote."""
+    return os.path.isfile(path / WEIGHTS) and not RunFolder(path).is_run()  # noqa: PTH113  Path's own may raise.
+
+
 def open_checkpoint(path: Path, warn: Callable[[str], None], step: int | None = None) -> Checkpoint:
-    """A checkpoint file, an NVIDIA snapshot, or what a run keeps of `step`, by default its newest checkpoint.
+    """A checkpoint, a shared model, an NVIDIA snapshot, or what a run keeps of `step`, by default its newest.
 
     Its local paths come from its run's config.toml, or for a lone NAME.safetensors from NAME.toml.
     """
     if not path.exists():
         raise UserError(f"{path} does not exist")
-    if path.is_dir():
+    if path.is_dir() and not is_shared(path):
         folder = RunFolder(path)
         checkpoint = folder.newest_checkpoint(warn)[0] if step is None else folder.at_step(step)
         if checkpoint is None:
             raise UserError(f"{path} is not a run with a checkpoint")
         return _with_places(checkpoint, folder.config_file, warn)
-    found = load_nvidia_snapshot(path) if is_nvidia_snapshot(path) else Checkpoint.load(path)
+    load = load_shared if path.is_dir() else load_nvidia_snapshot if is_nvidia_snapshot(path) else Checkpoint.load
+    found = load(path)
     if step is not None and step != found.step:
         raise UserError(f"{path} holds step {found.step}; --step {step} needs the run's folder")
+    if path.is_dir():
+        return found
     run = RunFolder.owning(path)
     return _with_places(found, path.with_suffix(".toml") if run is None else run.config_file, warn)

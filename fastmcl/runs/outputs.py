@@ -14,7 +14,8 @@ from fastmcl.data.cache import cache_folder
 from fastmcl.errors import UserError
 from fastmcl.files import explaining, nearest_existing
 from fastmcl.runs.checkpoint import is_checkpoint
-from fastmcl.runs.folder import RunFolder
+from fastmcl.runs.folder import RunFolder, is_shared
+from fastmcl.runs.shared import WEIGHTS
 
 Input = str | PathLike[str] | None
 NEVER_DATA = (".html", ".pt2")
@@ -115,7 +116,7 @@ def check_output(out: Path | None, *inputs: Input) -> None:
 
 def run_inputs(path: Path, config: Config | None = None) -> list[Input]:
     """A run or a checkpoint, with all that its settings name, whether or not this command reads them."""
-    inputs: list[Input] = [path]
+    inputs: list[Input] = [path / WEIGHTS if is_shared(path) else path]
     stated = [] if config is None else [config.flat()]
     whole = _real(path)
     for run in (RunFolder(whole), *_runs_above(whole)):

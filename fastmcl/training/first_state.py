@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,7 +72,7 @@ def load_first_state(
         for line in describe_changes(plan.changes, plan.step):
             callbacks.note(line)
     elif plan.source is not None:
-        callbacks.note(describe_source(Path(config.train.init_from), plan.source))
+        callbacks.note(describe_source(config.train.init_from, plan.source))
         take_weights(config, engine.state, matched_by_name(plan.source, blank, callbacks.note), callbacks.note)
 
     def checkpoint_at(step: int) -> Checkpoint:

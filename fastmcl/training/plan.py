@@ -19,6 +19,7 @@ from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder, open_checkpoint
 from fastmcl.runs.nvidia import SHAPE_KEYS, is_nvidia_snapshot
 from fastmcl.runs.outputs import check_output
+from fastmcl.runs.shared import fetched
 from fastmcl.tasks.own_terms import check_terms
 from fastmcl.tasks.real_data import check_data_path, shapes_need_data, smallest_shapes
 from fastmcl.tasks.task import task_for
@@ -86,9 +87,9 @@ def _open_source(settings: dict[str, Any], warn: Warn) -> Checkpoint | None:
     if not settings.get("train.init_from"):
         return None
     name = with_settings(Config(), {"train.init_from": settings["train.init_from"]}).train.init_from
-    if not Path(name).exists():
+    if not (path := fetched(Path(name))).exists():
         raise UserError(f"--init-from: {name} does not exist")
-    return open_checkpoint(Path(name), warn)
+    return open_checkpoint(path, warn)
 
 
 def _from_source(settings: dict[str, Any], source: Checkpoint) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 
 from fastmcl.data.arrays import spread
 from fastmcl.data.dataset import Dataset
+from fastmcl.evaluation.by_head import clusters_of, generated_by_head, head_names, real_by_head
 from fastmcl.evaluation.scorer import Scorer
 from fastmcl.inference.generator import TrainedRun
 from fastmcl.inference.write import comparable, grid, grid_by_condition, grid_by_head, png, preview_count, sample_grid
@@ -17,8 +18,7 @@ from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.tasks.conditions import picker
 from fastmcl.training.memory import memory_for
 
-ASSIGNMENT = "network.assignment.heads"
-REAL_BY_HEAD, GENERATED_BY_HEAD, SIDE_BY_HEAD = 2, 3, 128
+REAL_BY_HEAD, GENERATED_BY_HEAD = 2, 3
 
 
 class Previews:
@@ -55,9 +55,9 @@ class Previews:
 
     def sample_grid(self, checkpoint: Checkpoint) -> bytes:
         with self._loaded(checkpoint, "the sample grid") as trained:
-            condition, assignment = trained.condition, checkpoint.tensors.get(ASSIGNMENT)
-            if condition and assignment is not None:
-                return self._by_head(trained, assignment.numpy())
+            condition, clusters = trained.condition, clusters_of(checkpoint)
+            if condition and clusters is not None:
+                return self._by_head(trained, clusters)
             if condition.has_pairs:
                 return self._of_pairs(trained, self._dataset.scored)
             values = condition.of_dataset(self._dataset) if condition.needs_dataset else condition.choices(trained)
@@ -81,24 +81,10 @@ class Previews:
         cells = np.stack([comparable(inputs, targets.shape[1:]), outputs, targets], 1)
         return png(grid(cells.reshape(-1, *targets.shape[1:]), 3 * math.ceil(math.sqrt(len(cells) / 3))))
 
-    def _by_head(self, trained: TrainedRun, assignment: np.ndarray) -> bytes:
-        heads, condition = np.arange(trained.config.model.heads), trained.condition
-        values, stride = (
-            condition.examples(trained.shapes, len(heads)),
-            math.ceil(max(self._real.shape[1:3]) / SIDE_BY_HEAD),
-        )
-        rows = np.stack(
-            [np.resize(spread(np.flatnonzero(assignment == head), REAL_BY_HEAD), REAL_BY_HEAD) for head in heads]
-        )
-        drawn = trained.generate(GENERATED_BY_HEAD * len(heads), 0, picker(values, GENERATED_BY_HEAD))
-        real = np.stack([self._dataset.array[own][:, ::stride, ::stride] for own in rows])
-        generated = np.concatenate([batch[:, ::stride, ::stride].copy() for batch in drawn])
-        names = [
-            trained.shapes.classes[number] if trained.shapes.classes else ""
-            for number in condition.classes_of(trained, values)
-        ]
-        captions = [f"{head}  {name[:20]}  (real | generated)" for head, name in zip(heads, names, strict=True)]
-        return grid_by_head(real, generated.reshape(len(heads), -1, *real.shape[2:]), captions)
+    def _by_head(self, trained: TrainedRun, clusters: np.ndarray) -> bytes:
+        real, _ = real_by_head(trained, self._dataset, clusters, REAL_BY_HEAD)
+        captions = [f"{name}  (real | generated)" for name in head_names(trained)]
+        return grid_by_head(real, generated_by_head(trained, GENERATED_BY_HEAD), captions)
 
     def scores(self, checkpoint: Checkpoint) -> dict[str, Any]:
         assert self.scorer is not None

@@ -39,8 +39,8 @@ def _listed(config: Config, keys: Iterable[str]) -> str:
     return ", ".join(f"{key} = {toml_value(settings[key])}" for key in keys)
 
 
-def describe_source(path: Path, source: Checkpoint) -> str:
-    if is_nvidia_snapshot(path):
+def describe_source(path: str, source: Checkpoint) -> str:
+    if is_nvidia_snapshot(Path(path)):
         stated = [key for key in SHAPE_KEYS if source.config.flat()[key] not in ([], "auto")]
         return f"starting from the weights of {path}, which has {_listed(source.config, stated)}"
     return f"starting from the weights of {path} at step {source.step}"

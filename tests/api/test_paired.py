@@ -48,7 +48,9 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("paired")
     data, cache = pairs_in(folder), {"data.cache": folder / "cache", "optimizer.lr": 0.01}
     return {
-        "paired": trained("paired", 2, cache | {"paired.input_channels": 1, "paired.held_out": 0.2}, out=folder / "a", **data),
+        "paired": trained(
+            "paired", 2, cache | {"paired.input_channels": 1, "paired.held_out": 0.2}, out=folder / "a", **data
+        ),
         "upscale": trained("upscale", 2, cache | {"upscale.held_out": 0.2}, out=folder / "b", data=data["target"]),
         "translation": train(
             "translation", out=folder / "c", settings=SMALL | cache | {"train.steps": 1}, display=False, **data

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from fastmcl.cli.presets import BY_JOB
 from fastmcl.config.load import presets, read_settings, to_toml
 from fastmcl.config.resolve import build_config, load_config
 from fastmcl.config.schema import flatten
@@ -103,7 +104,8 @@ def test_a_dry_run_prints_a_usable_config_and_writes_nothing(fastmcl):
 
 def test_presets_lists_and_prints(fastmcl):
     listing = fastmcl("presets").out
-    assert all(name in listing for name in presets())
+    listed = [name for names in BY_JOB.values() for name in names]
+    assert sorted(listed) == sorted(presets()) and all(name in listing for name in listed) and listed[0] == "quick"
     assert fastmcl("presets", "ring").out == presets()["ring"]
 
 

@@ -81,6 +81,8 @@ FAMILIES = {
     "dcgan by the Triton convolutions": ("paper-cifar10", {"model.width": 8, "engine.triton_convolution": True}),
     "stylegan2": ("photos", EVERYTHING | {"penalty.path_length_every": 2, "model.conditional": True} | PAIRS),
     "light with cluster heads": ("quick", UNEQUAL_CLUSTERS | {"engine.triton_convolution": True}),
+    "unet": ("paired", {}),
+    "upscaler": ("upscale", {"upscale.blur": 1.0}),
     "drit": ("translation", {}),
     "stackgan": ("text-to-image", {}),
     "dcgan with classes and R1": ("mnist-conditional", EVERYTHING),

@@ -27,7 +27,8 @@ SMALL_MODELS = {"stylegan2": _AT_32, "drit": _AT_32 | {"model.width": 2}, "stack
 def small_settings(preset):
     config = load_config(preset)
     if config.critic.backbone:
-        return TINY | {"train.latent_batch": 8, "model.heads": 4, "critic.backbone": f"{tiny_backbone()}@32"}
+        sized = _AT_32 if task_for(config).takes_backbone else TINY | {"train.latent_batch": 8}
+        return sized | {"model.heads": 4, "critic.backbone": f"{tiny_backbone()}@32"}
     return SMALL_MODELS.get(config.model.kind, TINY) | (
         {"penalty.mode_seeking": 1.0} if task_for(config).condition else {}
     )

@@ -42,9 +42,9 @@ def test_bf16_and_the_plain_layout_follow_the_default(preset):
         torch.testing.assert_close(tiny_losses(1, EVERYTHING | overrides, preset), expected, rtol=0.1, atol=0)
 
 
-@pytest.mark.parametrize("preset", [*OTHER_MODELS, "quick"])
+@pytest.mark.parametrize("preset", [*OTHER_MODELS, "quick", "paired", "upscale"])
 def test_the_benchmarks_plain_loop_does_the_same_arithmetic(preset, monkeypatch):
-    overrides = {"model.heads": 3} if preset == "quick" else EVERYTHING
+    overrides = {"model.heads": 3} if load_config(preset).critic.backbone else EVERYTHING
     config = tiny_config(overrides | {"engine.channels_last": False, "generator.clip_norm": 0.5}, preset)
     tuned = engine_config_for(config, torch.device("cpu"))
     plain = build_loop(config, "eager fp32", replace(tuned, precision="bf16"))  # The row decides the precision.
@@ -95,7 +95,7 @@ def test_resume_sample_eval_report_and_export(fastmcl, preset, data_for):
     fastmcl("sample", "run", "--count", 5, "--out", "a.npy")
     assert len(np.load("a.npy")) == 5
     assert ("feature diversity" in fastmcl("eval", "run").out) == (preset != "photos")
-    assert fastmcl("report", "run").err == "" and "head 0 on top" in Path("run/report.html").read_text()
+    assert fastmcl("report", "run").err == "" and "real images on the left" in Path("run/report.html").read_text()
     fastmcl("export", "run", "--out", "g.pt2")
     inputs = [
         x[[0, 1, 1]] + (x.is_floating_point() and torch.rand(3, *x.shape[1:]))

@@ -10,9 +10,10 @@ from PIL import Image
 
 from fastmcl.bench.reproduce.scoring import LOGGED_NAMES, adversarial_losses, history
 from fastmcl.errors import UserError
+from fastmcl.evaluation.by_head import specialisation_grid
 from fastmcl.evaluation.charts import stacked_shares
 from fastmcl.evaluation.names import NAMES
-from fastmcl.evaluation.report import SHARE, specialisation_grid
+from fastmcl.evaluation.report import SHARE
 from fastmcl.files import explaining
 from fastmcl.inference.generator import TrainedRun
 from fastmcl.inference.write import grid, png, sample_grid

@@ -59,6 +59,10 @@ class Row:
     def data_name(self) -> str:
         return self.setup.data_name or self.set
 
+    @property
+    def title(self) -> str:
+        return f"{self.set}, {self.variant}".removesuffix(", ")
+
     def config(self, seed: int) -> Config:
         return load_config(self.preset, self.settings | {"train.seed": seed})
 
@@ -94,7 +98,7 @@ def _swept(label: str, variant: Variant) -> Iterator[tuple[str, dict[str, Any]]]
             for key, value in without_local_paths(swept).items()
         }
         suffix = "".join(f", {key.split('.')[-1]} = {toml_value(value)}" for key, value in shown.items())
-        yield label + suffix.replace('"', ""), variant.settings | swept
+        yield (label + suffix.replace('"', "")).removeprefix(", "), variant.settings | swept
 
 
 def _at_scale(scale: str, setup: Setup, experiment: Experiment) -> tuple[dict[str, Any], int]:

@@ -11,7 +11,9 @@ from typing import Any
 from fastmcl import __version__
 from fastmcl.bench.reproduce.experiments import Experiment, Setup
 from fastmcl.bench.reproduce.judges import JUDGES, VERDICT_NAMES
+from fastmcl.bench.reproduce.plan import PLACES
 from fastmcl.config import Config
+from fastmcl.config.load import with_settings
 from fastmcl.errors import UserError, nearest
 from fastmcl.evaluation.names import NAMES, score_names
 from fastmcl.files import write_atomically
@@ -97,7 +99,8 @@ def open_scored(path: Path, config: Config, experiment: Experiment, warn: Callab
     run = Run(
         RunFolder(path).best_checkpoint if experiment.checkpoint == "best" else path, config.engine.device, warn=warn
     )
-    run.checkpoint = replace(run.checkpoint, config=config)
+    present = {key: value for key, value in config.flat().items() if key.startswith((*PLACES, "eval."))}
+    run.checkpoint = replace(run.checkpoint, config=with_settings(run.config, present))
     return run
 
 

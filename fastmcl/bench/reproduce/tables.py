@@ -1,6 +1,5 @@
 """An experiment's results as tables, with each of our figures beside the paper's, and as a Markdown page."""
 
-import re
 import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from fastmcl.bench.machine import machine_line
 from fastmcl.bench.reproduce.scoring import names_of_scores
 from fastmcl.config.load import toml_value
 from fastmcl.data.report import counted
+from fastmcl.markdown import plain, table
 
 Results = dict[str, Any]
 ABSENT = "–"
@@ -42,11 +42,16 @@ def by_set(results: Results) -> dict[str, list[dict[str, Any]]]:
     return sets
 
 
+def _label(row: dict[str, Any]) -> str:
+    diverged = sum("diverged" in run for run in row["runs"])
+    return row["variant"] + f" ({diverged} diverged)" * (diverged > 0)
+
+
 def tables(name: str, rows: list[dict[str, Any]], scores: list[str], most_scores: int = 100) -> Iterator[Table]:
     """One set's table, in parts of at most `most_scores` scores."""
     names = names_of_scores(_method(rows))
     for start in range(0, len(scores), most_scores):
-        columns, cells = ["variant"], [[row["variant"]] for row in rows]
+        columns, cells = ["variant"], [[_label(row)] for row in rows]
         for key in scores[start : start + most_scores]:
             is_in_paper = any(row["paper"].get(key) for row in rows)
             columns += [names[key], "paper"] if is_in_paper else [names[key]]
@@ -81,22 +86,15 @@ def caveats(results: Results) -> list[str]:
     return lines
 
 
-def _plain(text: str) -> str:
-    """A label from a file of experiments stays text."""
-    return re.sub(r"([\\`*\[\]<>|&#])", r"\\\1", " ".join(text.split()))
-
-
 def markdown(results: Results) -> str:
     title = f"{results['source']} {results['name']}" + (f": {results['title']}" if results["title"] else "")
-    blocks = [f"# {_plain(title)}", *map(_plain, caveats(results))]
+    blocks = [f"# {plain(title)}", *map(plain, caveats(results))]
     for name, rows in by_set(results).items():
-        blocks.append(f"## {_plain(name)}")
-        for table in tables(name, rows, results["scores"]):
-            lines = [table.columns, ["---"] * len(table.columns), *table.rows]
-            blocks.append("\n".join(f"| {' | '.join(map(_plain, line))} |" for line in lines))
+        blocks.append(f"## {plain(name)}")
+        blocks += [table(each.columns, each.rows) for each in tables(name, rows, results["scores"])]
         blocks.append(method_line(rows))
         for row in rows:
-            blocks += [f"{_plain(row['variant'])}: {kind}\n\n![]({file})" for kind, file in row["pictures"].items()]
+            blocks += [f"{plain(row['variant'])}: {kind}\n\n![]({file})" for kind, file in row["pictures"].items()]
     progress = "" if results["finished"] else " Some runs are still to come."
     blocks.append(
         f"Scale {results['scale']}, {results['checkpoint']} checkpoints. {machine_line(results['machine'])}.{progress}"
