@@ -4,7 +4,7 @@ import hashlib
 import unicodedata
 from collections import Counter
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import asdict, replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -39,8 +39,8 @@ class Selected:
         return len(self._rows)
 
     def _shrunk(self, image: np.ndarray) -> np.ndarray:
-        bands = (Image.fromarray(band) for band in np.moveaxis(image, 2, 0))
-        return np.dstack([band.resize(self.shape[2:0:-1], Image.Resampling.BICUBIC) for band in bands])
+        bands, size = map(Image.fromarray, np.moveaxis(image, 2, 0)), (self.shape[2], self.shape[1])
+        return np.dstack([np.asarray(band.resize(size, Image.Resampling.BICUBIC)) for band in bands])
 
     def __getitem__(self, key: Any) -> np.ndarray:
         rows = self._rows[key]
@@ -114,7 +114,7 @@ def load_pairs(data: DataSettings, inputs: DataSettings, input_side: str, progre
     """`inputs` says how to read the inputs. They are another dataset, another column, or one half of each file."""
     if not data.target and not data.target_key:
         halves = (
-            load_dataset(side, spec=Half(*astuple(ResizeSpec.of(side)), is_right), progress=progress)
+            load_dataset(side, spec=Half(**asdict(ResizeSpec.of(side)), is_right=is_right), progress=progress)
             for side, is_right in ((inputs, input_side == "right"), (data, input_side == "left"))
         )
         sources, targets = halves

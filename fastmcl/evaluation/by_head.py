@@ -1,6 +1,7 @@
 """The real and the generated samples that each head is the expert of."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def clusters_of(checkpoint: Checkpoint) -> np.ndarray | None:
     return None if assignment is None else assignment.numpy()
 
 
-def _sorted(trained: TrainedRun, judged: Iterable[tuple[np.ndarray, np.ndarray]], count: int) -> np.ndarray:
+def _sorted(trained: TrainedRun, judged: Iterable[tuple[Iterable[np.ndarray], np.ndarray]], count: int) -> np.ndarray:
     """`[M, count, H, W, C]`, from batches of images with their heads. Where a head has too few, the rest is grey."""
     channels, height, width = trained.shapes.sample
     stride, found = -(-max(height, width) // LARGEST_SIDE), np.zeros(trained.config.model.heads, int)
@@ -67,8 +68,8 @@ def generated_by_head(trained: TrainedRun, count: int) -> np.ndarray:
     if "head" not in trained.condition.options:
         return _sorted(trained, _judged_draws(trained), count)
     heads = trained.config.model.heads
-    drawn = trained.batches(count * heads, 0, picker(trained.condition.examples(trained.shapes, heads), count))
-    return _sorted(trained, ((x.samples, np.argmax(x.conditions, 1)) for x in drawn), count)
+    drawn = trained.generate(count * heads, 0, picker(trained.condition.examples(trained.shapes, heads), count))
+    return _sorted(trained, [(chain.from_iterable(drawn), np.arange(heads).repeat(count))], count)
 
 
 def specialisation_grid(trained: TrainedRun) -> bytes:

@@ -72,7 +72,7 @@ def sample_grid(samples: np.ndarray, experts: np.ndarray | None = None, real: np
 def comparable(inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Input images with the height, width and channels of their outputs."""
     mode = {1: "L", 3: "RGB", 4: "RGBA"}[shape[2]]
-    converted = np.stack([as_pil(image).convert(mode) for image in inputs]).reshape(*inputs.shape[:3], -1)
+    converted = np.array([as_pil(image).convert(mode) for image in inputs]).reshape(*inputs.shape[:3], -1)
     return to_stored(bicubic(to_network(torch.from_numpy(converted)), shape[0] // inputs.shape[1])).numpy()
 
 

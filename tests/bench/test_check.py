@@ -14,7 +14,7 @@ from fastmcl.config.resolve import load_config
 from fastmcl.engine import engine
 from fastmcl.engine.orthogonal import orthogonalised
 from fastmcl.layers import batch_norm, low_pass
-from fastmcl.training.assemble import engine_config_for
+from fastmcl.training.assemble import engine_config_for, small_set_recipe
 from fastmcl_kernels import adam
 from helpers.commands import TINY, settings, small_settings
 from helpers.engines import DEFAULT_TERMS, EVERY_KERNEL, EVERYTHING, OTHER_MODELS
@@ -64,6 +64,21 @@ def test_a_sound_machine_passes(check, precision):
         "moving average",
         *(["16-bit copies"] if precision == "bf16" else []),
     ]
+
+
+@pytest.mark.parametrize("preset", ["paired", "upscale"])
+def test_a_wrong_gradient_behind_a_last_layer_of_zeros_is_caught(check, preset, monkeypatch):
+    chosen = small_settings(preset) | {"engine.precision": "fp32", "engine.triton_convolution": False}
+    check(preset, chosen)
+
+    def wrong_when_tuned(config, *arguments):
+        recipe = small_set_recipe(config, *arguments)
+        if config.loss.backend != "torch":
+            recipe.networks["generator"].first.weight.register_hook(lambda gradient: 2 * gradient)
+        return recipe
+
+    monkeypatch.setattr("fastmcl.bench.check.tapped.small_set_recipe", wrong_when_tuned)
+    assert "generator gradients" in failures(check(preset, chosen, status=1)[1])
 
 
 def test_clusters_that_rounding_would_move_are_no_mismatch(check):

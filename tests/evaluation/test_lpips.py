@@ -11,6 +11,7 @@ from fastmcl.evaluation.features import Features
 from fastmcl.evaluation.perceptual import ALEXNET_URL, lpips_diversity
 from fastmcl.inference.generator import TrainedRun
 from fastmcl.tasks.conditions import picker
+from helpers.commands import settings, small_settings
 
 CPU = torch.device("cpu")
 EVAL = "eval", "run", "--features", "pixels", "--count", 20, "--json", "scores.json"
@@ -35,14 +36,32 @@ def conditional(fastmcl, tiny):
     fastmcl("train", *tiny, "--set", "model.conditional=true", "--out", "run", "--steps", 1)
 
 
-def test_lpips_is_the_packages_own_with_the_weights_put_where_the_message_says():
+@pytest.fixture
+def reference():
+    """The package's own LPIPS, whose random AlexNet lies where the downloaded one would."""
     from lpips import LPIPS
 
-    assert torchvision.models.AlexNet_Weights.IMAGENET1K_V1.url == ALEXNET_URL
     reference = LPIPS(net="alex", pnet_rand=True, verbose=False)
     file = Path("torch/hub/checkpoints", ALEXNET_URL.rpartition("/")[2])
     file.parent.mkdir(parents=True)
     torch.save({f"features.{name.partition('.')[2]}": x for name, x in reference.net.state_dict().items()}, file)
+    return reference
+
+
+def test_paired_outputs_and_inputs_are_compared_with_their_own_targets(fastmcl, reference):
+    images = np.random.default_rng(0).integers(0, 256, (2, 4, 32, 32, 3), np.uint8)
+    np.savez("pairs.npz", before=images[0], after=images[1])
+    chosen = small_settings("paired") | {"data.key": "before", "data.target_key": "after", "paired.held_out": 0.0}
+    fastmcl("train", "paired", "--data", "pairs.npz", *settings(chosen), "--steps", 1, "--out", "run")
+    assert "pairs that training saw" in " ".join(fastmcl(*EVAL, "--lpips", "alex").err.split())
+    outputs = np.concatenate([*TrainedRun.open("run").generate(4, 0, picker(images[0]))])
+    for name, compared in (("target_lpips", outputs), ("input_target_lpips", images[0])):
+        both = (torch.tensor(x).permute(0, 3, 1, 2) / 255 for x in (compared, images[1]))
+        assert scores()[name] == pytest.approx(reference(*both, normalize=True).mean().item(), rel=1e-4)
+
+
+def test_lpips_is_the_packages_own_with_the_weights_put_where_the_message_says(reference):
+    assert torchvision.models.AlexNet_Weights.IMAGENET1K_V1.url == ALEXNET_URL
     pictures = np.random.default_rng(0).integers(0, 256, (6, 32, 40, 3), np.uint8)
     images = torch.tensor(pictures).permute(0, 3, 1, 2) / 255
     expected = reference(images[0::2], images[1::2], normalize=True).mean().item()

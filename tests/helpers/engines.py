@@ -47,7 +47,9 @@ def tiny_engine(overrides=(), preset="paper-mnist", device="cpu", group=None, pr
     points = images[:, 0, :2, 0].astype("float32") / 100
     dataset = Dataset({"points": points} if task.family.points else {"images": images}).with_classes(labels)
     condition = as_condition(task.condition)
-    if condition.needs_target:
+    if condition.has_pairs:
+        dataset.conditions = dataset.columns["sources"] = 255 - images[:, :: condition.factor, :: condition.factor]
+    elif condition.needs_target:
         dataset.conditions = 255 - images[:30]
     elif condition.needs_dataset:
         dataset.conditions = np.random.default_rng(0).standard_normal((80, 6), np.float32)

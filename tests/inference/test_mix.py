@@ -24,7 +24,11 @@ def test_each_cell_has_its_rows_styles_and_its_columns_in_the_chosen_layers(opti
     noise = torch.tensor(np.stack([np.random.RandomState(seed).randn(8) for seed in (2, 4)])).float()
     row, column = generator.styles(noise, *[torch.tensor([2, 2])] * bool(options))
     expected = to_stored(generator.synthesise(torch.cat([column[:4], row[4:]])[None], fresh_noise=False))[0]
-    assert np.abs(table[2, 2] - expected.numpy().astype(int)).max() <= 1 < np.abs(table[2, 2] - table[2, 0].astype(int)).mean()
+    assert (
+        np.abs(table[2, 2] - expected.numpy().astype(int)).max()
+        <= 1
+        < np.abs(table[2, 2] - table[2, 0].astype(int)).mean()
+    )
 
 
 def test_the_command_writes_a_grid_and_names_a_mistake(fastmcl):

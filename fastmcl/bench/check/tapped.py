@@ -12,7 +12,7 @@ from fastmcl.config import Config
 from fastmcl.device import is_cuda, reset_peak_memory, synchronize
 from fastmcl.engine.engine import Engine
 from fastmcl.engine.orthogonal import is_orthogonalised
-from fastmcl.engine.recipe import Phase
+from fastmcl.engine.recipe import Phase, Recipe
 from fastmcl.training.assemble import engine_config_for, small_set_recipe
 
 Gradients = dict[str, dict[str, Tensor]]
@@ -86,6 +86,14 @@ def release_memory(device: torch.device) -> None:
         reset_peak_memory(device)
 
 
+def _fill_zero_layers(recipe: Recipe) -> None:
+    """A layer that starts at zero passes no gradient back, so nothing before it would be checked."""
+    random = torch.Generator().manual_seed(0)
+    for weight in (weight for name in recipe.optimizers for weight in recipe.networks[name].parameters()):
+        if weight.ndim > 1 and not weight.any():
+            weight.data.copy_(0.1 * torch.randn(weight.shape, generator=random) / weight[0].numel() ** 0.5)
+
+
 @contextmanager
 def tapped_engine(config: Config, device: torch.device, taps_on_host: bool) -> Iterator[TappedEngine]:
     from torch._inductor import config as inductor
@@ -97,6 +105,7 @@ def tapped_engine(config: Config, device: torch.device, taps_on_host: bool) -> I
         # For a reference's few steps, cuDNN's search for each convolution's algorithm would take minutes.
         torch.backends.cudnn.benchmark &= engine_config.compile or engine_config.cuda_graph
         recipe = small_set_recipe(config, random_dataset(config), engine_config)
+        _fill_zero_layers(recipe)
         engine = TappedEngine(recipe, engine_config, seed=config.train.seed, accumulate=config.train.accumulate)
         engine.gradients, engine.orthogonalised = {}, {}
         engine.taps_on_host = taps_on_host and is_cuda(device)

@@ -325,6 +325,8 @@ def shown_size(source: BinaryIO | np.ndarray) -> tuple[int, ...]:
 
 def decode_image(source: BinaryIO | np.ndarray, spec: ResizeSpec, ranges: Ranges) -> Decoded:
     """A file as a viewer shows it, or an HWC array, resized."""
+    if isinstance(source, np.ndarray):
+        return _decode_levels(source, spec, ranges)
     with _opened(source) as stored:
         if isinstance(stored, np.ndarray):
             return _decode_levels(stored, spec, ranges)

@@ -1,6 +1,7 @@
 """`paired` and `upscale` as a user meets them."""
 
 import io
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -162,6 +163,17 @@ def test_a_folder_in_gives_a_folder_out_at_the_inputs_own_sizes(runs, preset, fa
         runs[preset].sample(inputs="in")
 
 
+@pytest.mark.parametrize(("black", "white", "kind"), [(-1, 1, np.float32), (0, 4095, np.uint16)])
+def test_inputs_of_another_range_give_the_same_as_bytes(runs, black, white, kind):
+    levels = np.stack([photo(0, (21, 13)), np.zeros((13, 21, 3)), np.full((13, 21, 3), 255)])
+    np.save("bytes.npy", levels.astype(np.uint8))
+    np.save("other.npy", (black + (white - black) * levels / 255).astype(kind))
+    expected = runs["upscale"].sample(inputs="bytes.npy")
+    with warnings.catch_warnings(action="ignore"):
+        for _ in ("decoded", "cached"):
+            assert np.array_equal(runs["upscale"].sample(inputs="other.npy"), expected)
+
+
 @pytest.mark.parametrize(("preset", "larger"), [("paired", 1024), ("upscale", 1024), ("translation", 320)])
 def test_tiles_leave_no_seam(runs, preset, larger, monkeypatch):
     """In tiles, DRIT's normalisation goes by a sample of the image. So its tiles are compared with others."""
@@ -178,7 +190,8 @@ def test_exports_take_any_size(runs, preset):
     run.export("generator.pt2")
     run.export("generator.onnx")
     exported, session = torch.export.load("generator.pt2").module(), onnxruntime.InferenceSession("generator.onnx")
-    for size in ((32, 32), (37, 54)):
+    assert session.get_inputs()[1].shape[2:] == ["sources_2", "sources_3"]
+    for size in ((32, 32), (37, 54), (9, 5)):
         noise, images = torch.randn(3, 8), torch.rand(3, 1 if preset == "paired" else 3, *size)
         expected = run.generator(noise, images)
         torch.testing.assert_close(exported(noise, images), expected)
