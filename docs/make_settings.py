@@ -8,20 +8,22 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from fastmcl.config.load import toml_value, validate
-from fastmcl.config.values import Switch
+from fastmcl.config.values import Section, Switch
 
 INTRODUCTION = """\
 <!-- Written by `make settings` from the docstrings of the settings. Change those, not this file. -->
 # Settings
 
 Set these in [a TOML file](training.md#your-own-config), with `--set key=value`, or [from Python](api.md#train).
-A preset changes some of the defaults; `fastmcl train PRESET --dry-run` prints its values.
+Each is shown with its default. A preset changes some; `fastmcl train PRESET --dry-run` prints its values.
 An `engine` switch whose default is `"auto"` also takes `true` or `false`.
 """
 
 
 def docstrings(section: type) -> dict[str, str]:
     """The text under each field, as one line."""
+    if not issubclass(section, Section):
+        return {}
     (definition,) = ast.parse(inspect.getsource(section)).body
     assert isinstance(definition, ast.ClassDef)
     return {
@@ -41,22 +43,24 @@ def choices(annotation: Any) -> list[str]:
 
 
 def row(key: str, default: Any, annotation: Any, text: str) -> str:
-    *others, last = choices(annotation)
-    if others and annotation is not bool and not (key.startswith("engine.") and annotation == Switch):
+    *others, last = every = dict.fromkeys(choices(annotation))
+    is_said = all(choice.replace('"', "") in text for choice in every)
+    if others and not is_said and annotation is not bool and not (key.startswith("engine.") and annotation == Switch):
         text += f" Takes {', '.join(others)} or {last}."
-    return f"| `{key}` | `{toml_value(default)}` | {text} |\n"
+    return f"- `{key}={toml_value(default)}`: {text}\n"
 
 
 def page() -> str:
-    parts = [INTRODUCTION]
+    parts, described = [INTRODUCTION], set()
     for name, section in validate({}):
-        texts = docstrings(type(section))
-        parts.append(f"\n## {name}\n\n| key | default | |\n| --- | --- | --- |\n")
+        owners = {key: (base, text) for base in type(section).__mro__ for key, text in docstrings(base).items()}
+        parts.append(f"\n## {name}\n\n")
         for key, field in type(section).model_fields.items():
-            if key not in texts:
+            if key not in owners:
                 raise ValueError(f"{name}.{key} has no docstring")
-            described = (bool, "As above.") if name == "discriminator" else (field.annotation, texts[key])
-            parts.append(row(f"{name}.{key}", getattr(section, key), *described))
+            description = (bool, "As above.") if (key, owners[key]) in described else (field.annotation, owners[key][1])
+            described.add((key, owners[key]))
+            parts.append(row(f"{name}.{key}", getattr(section, key), *description))
     return "".join(parts)
 
 

@@ -23,9 +23,7 @@ def blocks(page, language):
 
 
 def test_the_settings_page_has_every_key_with_its_default():
-    rows = re.findall(
-        r"^\| `(\S+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(encoding="utf-8"), re.MULTILINE
-    )
+    rows = re.findall(r"^- `(\S+?)=(.*?)`: ", (ROOT / "docs/settings.md").read_text(encoding="utf-8"), re.MULTILINE)
     tables = {table.removesuffix("."): {} for table in OPEN_TABLES}
     assert dict(rows) == {key: toml_value(value) for key, value in (defaults() | tables).items()}
 

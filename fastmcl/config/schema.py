@@ -32,14 +32,14 @@ TERM_TABLES = ("generator.terms.", "discriminator.terms.")
 
 class ModelSettings(Section):
     kind: str = "dcgan"
-    """`mlp` (points), `image-mlp`, `dcgan`, `light`, `stylegan2`, `drit`, `stackgan`, or [a name that you have
-    registered](api.md#your-own-networks)."""
+    """`mlp` (points), `image-mlp`, `dcgan`, `light`, `stylegan2`, `drit`, `stackgan`, `unet`, `upscaler`,
+    or [a name that you have registered](api.md#your-own-networks)."""
     heads: Annotated[int, Field(ge=1, le=MAX_HEADS)] = 10
     """M, up to 256: the discriminator's heads, or GMAN's separate discriminators."""
     width: Count = 64
     """The base channel count, StyleGAN2's greatest one, or the MLP's hidden size."""
     depth: Count = 3
-    """The MLP's hidden layers, StyleGAN2's mapping layers, or the residual blocks of DRIT and StackGAN++."""
+    """The MLP's hidden layers, StyleGAN2's mapping layers, the U-Net's levels, or the others' residual blocks."""
     latent: Count = 100
     """Size of the generator's noise."""
     spectral_norm: bool | Literal["body"] = False
@@ -192,7 +192,7 @@ class NetworkSettings(Section):
     lr_warmup: Adjustable[Whole] = 0
     """Steps over which the rate first rises from zero."""
     terms: dict[str, Weight] = Field(default={})
-    """The weight of each of [your own terms](api.md#your-own-loss-terms), by its name."""
+    """The weight of each of [your own terms](api.md#your-own-loss-terms), or [`paired`'s](paired.md#the-loss), by its name."""
 
 
 class TrainSettings(Section):
@@ -228,7 +228,7 @@ class TrainSettings(Section):
     """Until it reaches that of `train.ema`, the average's window is the steps so far divided by this. 0, the default
     with `--init-from`, gives it the whole window at once."""
     init_from: str = ""
-    """`--init-from`: a run, a checkpoint or [an NVIDIA snapshot](stylegan2.md#nvidias-snapshots) to start from."""
+    """`--init-from`: [what to start from](runs.md#starting-from-a-run)."""
     log_every: Count = 100
     """Steps between lines of `metrics.jsonl`."""
     sample_every: Count = 2000

@@ -26,6 +26,11 @@ def _last(inputs: int, outputs: int) -> nn.Conv2d:
     return layer
 
 
+def _in_range(generator: nn.Module, images: Tensor) -> Tensor:
+    """Training sees an overshoot, and its gradient. Behind a tanh, a run that once saturates never recovers."""
+    return images if generator.training else images.clamp(-1, 1)
+
+
 class UNet(nn.Module):
     """As in pix2pix, its first layer halves the image and its last doubles it: full-size features would cost most."""
 
@@ -37,7 +42,9 @@ class UNet(nn.Module):
         self.middle = nn.ModuleList(_convolution(widths[-1], widths[-1]) for _ in range(2))
         self.up = nn.ModuleList(_convolution(wide, narrow) for narrow, wide in pairwise(widths))
         self.last = _last(width, 4 * outputs)
-        self.skip = nn.Conv2d(inputs, outputs, 1)
+        self.skip = nn.Conv2d(inputs, outputs, 1, bias=False)
+        copying = torch.eye(inputs) if inputs == outputs else torch.full((outputs, inputs), 1 / inputs)
+        self.skip.weight.data.copy_(copying[..., None, None])
 
     def forward(self, noise: Tensor, images: Tensor) -> Tensor:
         levels = [leaky_relu(self.first(images), 0.2)]
@@ -49,7 +56,7 @@ class UNet(nn.Module):
         for layer in reversed(self.up):
             across = levels.pop()
             x = leaky_relu(cropped_like(across, _doubled(layer(x))) + across, 0.2)
-        return (cropped_like(images, pixel_shuffle(self.last(x), 2)) + self.skip(images)).float().tanh()
+        return _in_range(self, cropped_like(images, pixel_shuffle(self.last(x), 2)).float() + self.skip(images))
 
 
 def _doubled(x: Tensor) -> Tensor:
@@ -87,7 +94,8 @@ class Upscaler(nn.Module):
         x = self.first(images) + 0.1 * self.noise(noise)[..., None, None]
         for block in self.blocks:
             x = x + 0.3 * block(x)
-        return bicubic(images, self.factor) + pixel_shuffle(self.last(leaky_relu(x, 0.2)), self.factor)
+        detail = pixel_shuffle(self.last(leaky_relu(x, 0.2)), self.factor)
+        return _in_range(self, bicubic(images, self.factor) + detail)
 
 
 class PairDiscriminator(nn.Module):

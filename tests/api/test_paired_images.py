@@ -128,7 +128,8 @@ def test_the_jpeg_damage_is_jpeg_s():
 def test_upscaling_starts_at_the_bicubic_enlargement():
     run = trained("upscale", 1, {"optimizer.lr": 1e-12}, data=pairs_in(".")["target"])
     small = torch.rand(1, 3, 5, 7) * 2 - 1
-    torch.testing.assert_close(run.generator(torch.randn(1, 8), small), interpolate(small, (20, 28), mode="bicubic"))
+    expected = interpolate(small, (20, 28), mode="bicubic").clamp(-1, 1)
+    torch.testing.assert_close(run.generator(torch.randn(1, 8), small), expected)
 
 
 @pytest.mark.parametrize(
