@@ -192,7 +192,7 @@ class NetworkSettings(Section):
     lr_warmup: Adjustable[Whole] = 0
     """Steps over which the rate first rises from zero."""
     terms: dict[str, Weight] = Field(default={})
-    """The weight of each of [your own terms](api.md#your-own-loss-terms), or [`paired`'s](paired.md#the-loss), by its name."""
+    """Weights, by name, of [your own terms](api.md#your-own-loss-terms) or [`paired`'s](paired.md#the-loss)."""
 
 
 class TrainSettings(Section):

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from fastmcl.errors import UserError
-from fastmcl.files import require_suffix, write_atomically
+from fastmcl.files import require_suffix
 from fastmcl.inference.generator import Batch, TrainedRun
 from fastmcl.inference.latents import Latent, draw, in_w
 from fastmcl.inference.sample import SampleRequest, SampleStream
 from fastmcl.inference.seeds import MOST_LATENTS, Seeds, listed_seeds
-from fastmcl.inference.write import Labeller, check_destination, grid, png
+from fastmcl.inference.write import Labeller, check_destination, grid, write_png
 from fastmcl.models.registry import StyleBased
 
 
@@ -51,5 +51,5 @@ def style_mixing(
     images[0] = 255
     if out is not None:
         seeds = [None, *across, *(seed for row in down for seed in [row, *[None] * len(across)])]
-        write_atomically(out, png(grid(np.stack([*map(label, images, seeds)]), 1 + len(across))))
+        write_png(out, grid(np.stack([*map(label, images, seeds)]), 1 + len(across)))
     return images.reshape(1 + len(down), -1, *images.shape[1:])

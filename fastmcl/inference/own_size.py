@@ -14,11 +14,11 @@ from fastmcl.data.images.decode import decode_image
 from fastmcl.data.images.parts import OwnSize
 from fastmcl.data.load import reader_of
 from fastmcl.errors import UserError
-from fastmcl.files import atomic_file, write_atomically
+from fastmcl.files import atomic_file
 from fastmcl.inference.latents import repeatably
 from fastmcl.inference.sample import SampleStream
 from fastmcl.inference.tiles import translate
-from fastmcl.inference.write import MOST_GRID_PIXELS, check_destination, comparable, grid, png
+from fastmcl.inference.write import MOST_GRID_PIXELS, check_destination, comparable, grid, write_png
 
 
 class Translated(NamedTuple):
@@ -60,7 +60,7 @@ def as_array(stream: SampleStream, path: Path) -> np.ndarray:
     return np.stack(samples)
 
 
-def _as_png(stream: SampleStream, path: Path) -> bytes:
+def _as_one_image(stream: SampleStream, path: Path) -> np.ndarray:
     """One sample alone, or else a row for each input, which starts it."""
     cells: list[np.ndarray] = []
     for source, samples in _translated(stream, path):
@@ -71,12 +71,12 @@ def _as_png(stream: SampleStream, path: Path) -> bytes:
             if stream.total > 1 and stream.total * height * width > MOST_GRID_PIXELS:
                 raise UserError("one image cannot hold so many samples of this size; give a folder as --out")
         if stream.total == 1:
-            return png(cells[0])
+            return cells[0]
         cells.insert(first, comparable(source[None], cells[-1].shape)[0])
     padded = (
         np.pad(x, ((0, height - x.shape[0]), (0, width - x.shape[1]), (0, 0)), constant_values=128) for x in cells
     )
-    return png(grid(np.stack([*padded]), len(cells) - first))
+    return grid(np.stack([*padded]), len(cells) - first)
 
 
 def _file_stems(images: Dataset) -> list[str]:
@@ -93,7 +93,7 @@ def write_own_size(stream: SampleStream, path: Path, out: Path) -> None:
     """An image, an array, or a folder with the inputs' own names."""
     check_destination(out, 1, stream.trained.shapes.sample)
     if out.suffix.lower() == ".png":
-        write_atomically(out, _as_png(stream, path))
+        write_png(out, _as_one_image(stream, path))
     elif out.suffix.lower() == ".npy":
         samples = as_array(stream, path)
         with atomic_file(out) as file:
@@ -103,4 +103,4 @@ def write_own_size(stream: SampleStream, path: Path, out: Path) -> None:
         for stem, each in zip(stems, _translated(stream, path), strict=True):
             for number, sample in enumerate(each.samples):
                 variant = f"-{number}" if stream.total > len(stems) else ""
-                write_atomically(out / f"{stem}{variant}.png", png(sample), durable=False)
+                write_png(out / f"{stem}{variant}.png", sample, durable=False)

@@ -24,11 +24,17 @@ def _starts(side: int) -> range:
     return range(0, max(side - overlap, 1), TILE - overlap)
 
 
-def _weights(start: int, length: int, side: int, factor: int) -> Tensor:
-    """Along one axis of a tile's output. Overlapping tiles' add up to 1."""
-    places = (torch.arange(length * factor) + 0.5) / factor
-    rising = torch.ones_like(places) if start == 0 else ((places - MARGIN) / BLEND).clamp(0, 1)
-    return rising if start + length == side else rising * ((length - MARGIN - places) / BLEND).clamp(0, 1)
+def _lay(piece: np.ndarray, canvas: np.ndarray, start: int, factor: int) -> None:
+    """Along the first axis, over the piece before it."""
+    canvas, margin, blend = canvas[start * factor :], MARGIN * factor, BLEND * factor
+    if start:
+        weights, fading = (
+            ((np.arange(blend, dtype=np.float32) + 0.5) / blend)[:, None, None],
+            slice(margin, margin + blend),
+        )
+        canvas[fading] = ((1 - weights) * canvas[fading] + weights * piece[fading]).round()
+    own = margin + blend if start else 0
+    canvas[own : len(piece)] = piece[own:]
 
 
 def _mosaic(image: np.ndarray) -> np.ndarray:
@@ -64,31 +70,22 @@ def _norms_as_they_first_find(generator: nn.Module) -> Iterator[bool]:
 def translate(trained: TrainedRun, noise: np.ndarray, image: np.ndarray) -> np.ndarray:
     """From uint8 HWC to uint8 HWC. Memory holds the two images and one row of tiles."""
 
-    def made(part: np.ndarray) -> Tensor:
-        return trained.generator(trained.on_device(noise[None]), *trained.encode(part[None]))
+    def made(part: np.ndarray) -> np.ndarray:
+        return to_stored(trained.generator(trained.on_device(noise[None]), *trained.encode(part[None])))[0].numpy(
+            force=True
+        )
 
-    height, width, _ = image.shape
+    (height, width, _), factor = image.shape, trained.condition.factor
     if height <= TILE and width <= TILE:
-        return to_stored(made(image))[0].cpu().numpy()
-    factor, channels = trained.condition.factor, trained.shapes.sample[0]
-    result = np.empty((height * factor, width * factor, channels), np.uint8)
-    carried = torch.zeros(1, channels, 0, width * factor)
+        return made(image)
+    result = np.empty((height * factor, width * factor, trained.shapes.sample[0]), np.uint8)
     with _norms_as_they_first_find(trained.generator) as has_norms:
         if has_norms:
             made(_mosaic(image))
         for top in _starts(height):
-            rows = min(TILE, height - top)
-            strip, down = torch.zeros(1, channels, rows * factor, width * factor), _weights(top, rows, height, factor)
-            strip[:, :, : carried.shape[2]] = carried
+            rows = image[top : top + TILE]
+            strip = np.empty_like(result[: len(rows) * factor])
             for left in _starts(width):
-                columns = min(TILE, width - left)
-                tile = made(image[top : top + rows, left : left + columns]).float().cpu()
-                strip[..., left * factor : (left + columns) * factor] += (
-                    tile * down[:, None] * _weights(left, columns, width, factor)
-                )
-            done = (rows if top + rows == height else _starts(height).step) * factor
-            for first in range(0, done, TILE // 4):
-                lines = to_stored(strip[:, :, first : min(first + TILE // 4, done)])[0].numpy()
-                result[top * factor + first :][: len(lines)] = lines
-            carried = strip[:, :, done:].clone()
+                _lay(made(rows[:, left : left + TILE]).swapaxes(0, 1), strip.swapaxes(0, 1), left, factor)
+            _lay(strip, result, top, factor)
     return result

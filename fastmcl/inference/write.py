@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, repeat
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -28,10 +29,18 @@ def as_pil(image: np.ndarray) -> Image.Image:
     return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
 
 
+def _save_png(image: np.ndarray, file: BinaryIO) -> None:
+    as_pil(image).save(file, "PNG", compress_level=3)
+
+
 def png(image: np.ndarray) -> bytes:
-    content = io.BytesIO()
-    as_pil(image).save(content, "PNG", compress_level=3)
+    _save_png(image, content := io.BytesIO())
     return content.getvalue()
+
+
+def write_png(path: Path, image: np.ndarray, durable: bool = True) -> None:
+    with atomic_file(path, durable) as file:
+        _save_png(image, file)
 
 
 def grid(images: np.ndarray, columns: int | None = None) -> np.ndarray:
@@ -190,7 +199,7 @@ def _write_folder(stream: SampleStream, folder: Path) -> None:
         else:
             parts = f"{number:06d}", re.sub(r"\W+", "_", label)[:40], "" if seed is None else f"seed{seed:04d}"
             name = "-".join(filter(None, parts))
-        write_atomically(folder / f"{name}.png", png(image), durable=False)
+        write_png(folder / f"{name}.png", image, durable=False)
 
 
 def _write_array(stream: SampleStream, path: Path) -> None:
