@@ -10,6 +10,7 @@ import pytest
 from cuda_stub.families import GMAN, IMAGE_MLP, SNGAN
 from cuda_stub.stub_card import environment, needs_cuda_build
 
+from helpers.backbones import save_backbone
 from helpers.commands import FASTMCL, TORCHRUN, finish, settings, start
 
 COUNT_GRAPHS = Path(__file__).with_name("count_graphs.py")
@@ -76,6 +77,16 @@ def test_every_other_family(preset, overrides, most, data_for, fastmcl, hashed_w
         fastmcl("train", preset, *data, *settings(small), "--steps", 1)
     (found,) = capture(preset, data, overrides)
     assert all(count <= limit for count, limit in zip(launches(found), most, strict=True)), launches(found)
+
+
+@pytest.mark.parametrize(
+    ("preset", "damage", "most"),
+    [("paired", {}, [773]), ("upscale", {"upscale.blur": 1.0, "upscale.noise": 5.0, "upscale.jpeg": 40}, [730])],
+)
+def test_paired_images(preset, damage, most, data_for):
+    backbone = save_backbone(Path("resnet18").absolute(), "resnet18")
+    (found,) = capture(preset, data_for(preset), damage | {"data.size": 32, "critic.backbone": backbone})
+    assert launches(found) <= most and len(found["graphs"]) == 1
 
 
 def test_points_train_in_fp32():

@@ -16,6 +16,7 @@ LIBDEVICE = {
         for name in ["ceil", "cos", "exp", "exp2", "expm1", "floor", "log", "log1p", "sin", "sqrt", "tanh", "trunc"]
     },
     "erf": erf,
+    "nearbyint": np.rint,
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
