@@ -1,7 +1,6 @@
 """`fastmcl report`: one self-contained page about one run or several."""
 
-import base64
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,15 @@ from fastmcl.errors import UserError
 from fastmcl.evaluation.by_head import clusters_of, generated_by_head, head_names, real_by_head, specialisation_grid
 from fastmcl.evaluation.charts import Line, curves, run_colour, stacked_shares
 from fastmcl.evaluation.kept_scores import KeptScores, owning_run, read_kept
-from fastmcl.evaluation.names import class_table, describe_method, format_score, named_scores, score_names
+from fastmcl.evaluation.names import (
+    better_direction,
+    class_table,
+    describe_method,
+    format_score,
+    named_scores,
+    score_names,
+)
+from fastmcl.evaluation.page import figure, figures, image, page
 from fastmcl.files import explaining, require_suffix, write_atomically
 from fastmcl.inference.arguments import AnyPath, Feedback, optional_path, user_path
 from fastmcl.inference.generator import TrainedRun
@@ -32,18 +39,8 @@ from fastmcl.torch_defaults import torch_defaults
 SHARE = "discriminator.share"
 GRIDS_OVER_TIME = 5
 IMAGES_PER_HEAD, HEAD_COLUMNS, FEW_HEADS = 6, 3, 16
+ARROWS = {"lower": " ↓", "higher": " ↑"}
 NOT_PLOTTED = ("modes", "real_components", "class_score_std", "classifier_accuracy")
-STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1200px; margin: 2em auto; padding: 0 1em }
-h2 { margin-top: 2em; border-bottom: 1px solid #ccc } h3, td, th { overflow-wrap: anywhere }
-table { border-collapse: collapse } td, th { padding: .2em .8em; text-align: left; border-bottom: 1px solid #eee }
-.figures { display: flex; flex-wrap: wrap; gap: 1em } figure { margin: 0; width: 560px; max-width: 100% }
-figure.grid { width: 370px } img { width: 100% } .grid img, .pixels img { image-rendering: pixelated }
-.grid img, .pixels img { background: repeating-conic-gradient(#ddd 0 25%, #fff 0 50%) 0 0 / 12px 12px }
-figure.head { width: 380px } .head div { display: flex; gap: .8em } .head img { min-width: 0 }
-.wide { overflow-x: auto } .wide td { white-space: nowrap } .wide th { min-width: 7em }
-figcaption { font-weight: 600 } .key { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
-"""
 
 
 def _names(folders: list[RunFolder]) -> list[str]:
@@ -64,25 +61,13 @@ class _Run:
         self.label = f'<span class="key" style="background: {run_colour(number)}"></span>{escape(name)}'
 
 
-def _image(description: str, content: bytes) -> str:
-    return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(content).decode()}">'
-
-
-def _figure(caption: str, content: bytes, kind: str = "chart") -> str:
-    return f'<figure class="{kind}"><figcaption>{escape(caption)}</figcaption>{_image(caption, content)}</figure>'
-
-
-def _figures(figures: Iterable[str]) -> str:
-    return f'<div class="figures">{"".join(figures)}</div>'
-
-
 def _table(runs: list[_Run], columns: list[dict[str, str]]) -> str:
     """Each column is of one of `runs`."""
     rows = [f"<tr><th></th>{''.join(f'<th>{run.label}</th>' for run in runs)}</tr>"]
     for name in dict.fromkeys(name for cells in columns for name in cells):
         values = "".join(f"<td>{escape(cells.get(name, '–'))}</td>" for cells in columns)
         rows.append(f"<tr><th>{escape(name)}</th>{values}</tr>")
-    return f"<table>{''.join(rows)}</table>"
+    return f'<div class="wide"><table>{"".join(rows)}</table></div>'
 
 
 def _summary(run: _Run) -> dict[str, str]:
@@ -132,12 +117,16 @@ def _curves(runs: list[_Run], values_of: Callable[[dict[str, Any]], dict[str, fl
     def lines(name: str, axis: int) -> list[Line]:
         return [(run, [p[axis] for p in found], [p[2] for p in found]) for run, found in points[name].items()]
 
-    return [_figure(name, curves({"step": lines(name, 0), "minutes": lines(name, 1)})) for name in points]
+    return [figure(name, curves({"step": lines(name, 0), "minutes": lines(name, 1)})) for name in points]
+
+
+def _legend(runs: list[_Run]) -> str:
+    return f"<p>{' &emsp;'.join(run.label for run in runs)}</p>" if runs[1:] else ""
 
 
 def _classes(run: _Run, kept: KeptScores) -> str:
     rows = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in class_table(kept.per_class, kept.method))
-    table = f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+    table = f'<div class="wide"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>'
     return f"<details><summary>Each class of {run.label} at step {kept.step:,}</summary>{table}</details>"
 
 
@@ -145,21 +134,22 @@ def _comparison(found: list[tuple[_Run, Path, KeptScores]]) -> str:
     """Results by one method against one dataset, and the closest pairs at each run's last step among them."""
     columns, grids = [], {}
     for run, path, kept in found:
-        scores = named_scores(kept.scores | {"method": kept.method})
-        columns.append({"step": f"{kept.step:,}"} | {name: format_score(value) for name, value in scores.items()})
+        names = {key: name + ARROWS.get(better_direction(key), "") for key, name in score_names(kept.method).items()}
+        scores = {name: format_score(kept.scores[key]) for key, name in names.items() if key in kept.scores}
+        columns.append({"step": f"{kept.step:,}"} | scores)
         if (pairs := path.with_suffix(".png")).exists():
             grids[run.name] = kept.step, pairs
-    figures = []
+    closest = []
     for name, (step, pairs) in grids.items():
         caption = f"Closest pairs of {name} at step {step:,}: each sample, then its nearest real image"
         with explaining("read", pairs):
-            figures.append(_figure(caption, pairs.read_bytes(), "pixels"))
+            closest.append(figure(caption, pairs.read_bytes(), "pixels"))
     method = {key: without_path(value) for key, value in kept.method.items()}  # Earlier versions kept paths here.
     title = f"Against {without_path(kept.data)}{', in reverse' if kept.reverse else ''}"
     table = _table([run for run, _, _ in found], columns)
     classes = "".join(_classes(run, kept) for run, _, kept in found if kept.per_class)
     heading = f"<h3>{escape(title)}</h3><p>{escape(describe_method(method))}</p>"
-    return f'{heading}<div class="wide">{table}</div>{classes}{_figures(figures)}'
+    return f"{heading}{figures([table, *closest])}{classes}"
 
 
 def _all_scores(runs: list[_Run], warn: Callable[[str], None]) -> str:
@@ -168,9 +158,11 @@ def _all_scores(runs: list[_Run], warn: Callable[[str], None]) -> str:
     for run in runs:
         for path, kept in read_kept(run.folder, warn).items():
             comparable.setdefault(kept.comparison(), []).append((run, path, kept))
-    content = "".join(map(_comparison, comparable.values()))
+    content = "<p>An arrow points the better way.</p>" * bool(comparable) + "".join(
+        map(_comparison, comparable.values())
+    )
     if logged := _curves(runs, _scores):
-        content += f"<h3>During training</h3>{_figures(logged)}"
+        content += f"<h3>During training</h3>{_legend(runs)}{figures(logged)}"
     return content or "<p>None yet. Run <code>fastmcl eval</code>, or train with <code>eval.every</code> set.</p>"
 
 
@@ -190,19 +182,19 @@ def _real_by_head(trained: TrainedRun, checkpoint: Checkpoint, count: int) -> tu
 
 def _each_head(checkpoint: Checkpoint, trained: TrainedRun) -> str:
     if trained.shapes.are_points:
-        return _figures([_figure(f"Samples by expert at step {trained.step:,}", specialisation_grid(trained))])
+        return figures([figure(f"Samples by expert at step {trained.step:,}", specialisation_grid(trained))])
     names = head_names(trained)
     count = IMAGES_PER_HEAD // (1 if len(names) <= FEW_HEADS else 2)
-    real, generated, figures = _real_by_head(trained, checkpoint, count), generated_by_head(trained, count), []
+    real, generated, blocks = _real_by_head(trained, checkpoint, count), generated_by_head(trained, count), []
     for head, name in enumerate(names):
         sides = (
             {"generated": generated[head]} if real is None else {"real": real[0][head], "generated": generated[head]}
         )
-        caption = f"head {name}" + ("" if real is None else f": {real[1][head]:.1%} of the real images")
-        images = "".join(_image(f"{side}, head {name}", png(grid(x, HEAD_COLUMNS))) for side, x in sides.items())
-        figures.append(f'<figure class="head"><figcaption>{escape(caption)}</figcaption><div>{images}</div></figure>')
+        caption = f"head {name}" + ("" if real is None else f": {real[1][head]:.1%} of the data")
+        images = "".join(image(f"{side}, head {name}", png(grid(x, HEAD_COLUMNS))) for side, x in sides.items())
+        blocks.append(f'<figure class="head"><figcaption>{escape(caption)}</figcaption><div>{images}</div></figure>')
     shown = "generated images" if real is None else "real images on the left, and its generated ones on the right"
-    return f"<p>At step {trained.step:,}, each head's {shown}. Grey is where too few were found.</p>{_figures(figures)}"
+    return f"<p>At step {trained.step:,}, each head's {shown}. Grey is where too few were found.</p>{figures(blocks)}"
 
 
 def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
@@ -212,7 +204,7 @@ def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
     content = ""
     if logged:
         shares = stacked_shares([record["step"] for record in logged], [record[SHARE] for record in logged])
-        content = _figures([_figure("Each head's share of the real samples", shares)])
+        content = figures([figure("Each head's share of the real samples", shares)])
     try:
         checkpoint = open_checkpoint(run.folder.path, warn)
         return content + _each_head(checkpoint, TrainedRun(checkpoint, device, Feedback(warn)))
@@ -228,7 +220,7 @@ def _samples(run: _Run) -> str:
     if (real := run.folder.real_grid).exists():
         captioned["real data"] = real
     with explaining("read", run.folder.samples):
-        return _figures(_figure(caption, path.read_bytes(), "grid") for caption, path in captioned.items())
+        return figures(figure(caption, path.read_bytes(), "grid") for caption, path in captioned.items())
 
 
 def _settings(runs: list[_Run]) -> str:
@@ -242,19 +234,13 @@ def report_page(folders: list[RunFolder], device: torch.device, warn: Callable[[
     runs = [_Run(number, *named) for number, named in enumerate(zip(folders, _names(folders), strict=True))]
     sections = {
         "Summary": _table(runs, [_summary(run) for run in runs]),
-        "Scores": _all_scores(runs, warn),
-        "Losses": _figures(_curves(runs, _losses)),
         "Heads": "".join(f"<h3>{run.label}</h3>{_heads(run, device, warn)}" for run in runs),
         "Samples over time": "".join(f"<h3>{run.label}</h3>{_samples(run)}" for run in runs),
+        "Scores": _all_scores(runs, warn),
+        "Losses": _legend(runs) + figures(_curves(runs, _losses)),
         "Settings": _settings(runs),
     }
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>fastmcl: {escape(', '.join(run.name for run in runs))}</title>"
-        f"<style>{STYLE}</style><h1>fastmcl report</h1>"
-        + "".join(f"<h2>{title}</h2>{content}" for title, content in sections.items())
-        + "</html>\n"
-    )
+    return page(f"fastmcl: {', '.join(run.name for run in runs)}", sections)
 
 
 @torch_defaults()
@@ -263,8 +249,8 @@ def write_report(
 ) -> Path:
     """A checkpoint that a run keeps stands for that run."""
     folders = [owning_run(path) or RunFolder(path) for path in map(user_path, runs)]
-    page = optional_path(out) or folders[0].path / "report.html"
-    require_suffix(page, ".html")
-    check_output(page, *(given for folder in folders for given in run_inputs(folder.path)))
-    write_atomically(page, report_page(folders, device, warn).encode(errors="backslashreplace"))
-    return page
+    path = optional_path(out) or folders[0].path / "report.html"
+    require_suffix(path, ".html")
+    check_output(path, *(given for folder in folders for given in run_inputs(folder.path)))
+    write_atomically(path, report_page(folders, device, warn).encode(errors="backslashreplace"))
+    return path
