@@ -7,6 +7,7 @@ from html import escape
 
 from PIL import Image
 
+LARGEST_PNG = 2**19
 LARGEST_SIDE = 1120
 """Twice the widest figure."""
 STYLE = """
@@ -27,8 +28,9 @@ tr:first-child th { white-space: nowrap }
 
 def image(description: str, png: bytes) -> str:
     """A large one is shrunk and compressed, or a run's grids would make a page of tens of megabytes."""
-    kind, content, opened = "png", png, Image.open(io.BytesIO(png))
-    if max(opened.size) > LARGEST_SIDE:
+    kind, content = "png", png
+    if len(png) > LARGEST_PNG:
+        opened = Image.open(io.BytesIO(png))
         opened.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
         opened.save(shrunk := io.BytesIO(), kind := "webp", quality=90)
         content = shrunk.getvalue()

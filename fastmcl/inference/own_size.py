@@ -18,12 +18,13 @@ from fastmcl.files import atomic_file
 from fastmcl.inference.latents import repeatably
 from fastmcl.inference.sample import SampleStream
 from fastmcl.inference.tiles import translate
-from fastmcl.inference.write import MOST_GRID_PIXELS, check_destination, comparable, grid, write_png
+from fastmcl.inference.write import MOST_GRID_PIXELS, Labeller, check_destination, comparable, grid, write_png
 
 
 class Translated(NamedTuple):
     source: np.ndarray
-    samples: Iterator[np.ndarray]
+    samples: Iterator[tuple[np.ndarray, int | None]]
+    """Each with its seed, if it has one."""
 
 
 def _as_first_read(stream: SampleStream) -> Dataset:
@@ -38,11 +39,11 @@ def _translated(stream: SampleStream, path: Path) -> Iterator[Translated]:
     spec, ranges = OwnSize(0, 0, read.array.shape[3]), replace(reader.ranges(), chosen=read.report.ranges)
     rows, progress = set(read.source_rows().tolist()), trained.feedback.progress("sampling")
 
-    def samples(image: np.ndarray) -> Iterator[np.ndarray]:
+    def samples(image: np.ndarray) -> Iterator[tuple[np.ndarray, int | None]]:
         for latent in islice(latents, stream.total // len(rows)):
             with repeatably(trained):
                 sample = translate(trained, latent.value, image)
-            yield sample
+            yield sample, latent.seed
 
     for done, item in enumerate((item for row, item in enumerate(reader.items()) if row in rows), 1):
         with item.opened() as source:
@@ -53,7 +54,7 @@ def _translated(stream: SampleStream, path: Path) -> Iterator[Translated]:
 
 def as_array(stream: SampleStream, path: Path) -> np.ndarray:
     samples: list[np.ndarray] = []
-    for sample in (sample for each in _translated(stream, path) for sample in each.samples):
+    for sample in (sample for each in _translated(stream, path) for sample, _ in each.samples):
         if samples and sample.shape != samples[0].shape:
             raise UserError("the inputs differ in size, so no array can hold their samples; write them to a folder")
         samples.append(sample)
@@ -61,22 +62,24 @@ def as_array(stream: SampleStream, path: Path) -> np.ndarray:
 
 
 def _as_one_image(stream: SampleStream, path: Path) -> np.ndarray:
-    """One sample alone, or else a row for each input, which starts it."""
-    cells: list[np.ndarray] = []
+    """One sample alone, or else a row for each input, which starts it. Seeds are shown under their samples."""
+    cells: list[tuple[np.ndarray, int | None]] = []
+    height = width = 0
     for source, samples in _translated(stream, path):
         first = len(cells)
-        for sample in samples:
-            cells.append(sample)
-            height, width = (max(cell.shape[axis] for cell in cells) for axis in (0, 1))
-            if stream.total > 1 and stream.total * height * width > MOST_GRID_PIXELS:
+        for sample, seed in samples:
+            if stream.total == 1:
+                return sample
+            cells.append((sample, seed))
+            height, width = max(height, sample.shape[0]), max(width, sample.shape[1])
+            if stream.total * height * width > MOST_GRID_PIXELS:
                 raise UserError("one image cannot hold so many samples of this size; give a folder as --out")
-        if stream.total == 1:
-            return cells[0]
-        cells.insert(first, comparable(source[None], cells[-1].shape)[0])
-    padded = (
-        np.pad(x, ((0, height - x.shape[0]), (0, width - x.shape[1]), (0, 0)), constant_values=128) for x in cells
-    )
-    return grid(np.stack([*padded]), len(cells) - first)
+        cells.insert(first, (comparable(source[None], sample.shape)[0], None))
+    images = [np.pad(x, ((0, height - len(x)), (0, width - x.shape[1]), (0, 0)), constant_values=128) for x, _ in cells]
+    if known := {seed for _, seed in cells if seed is not None}:
+        label = Labeller((sample.shape[2], height, width), len(str(max(known))))
+        images = [label(image, seed) for image, (_, seed) in zip(images, cells, strict=True)]
+    return grid(np.stack(images), len(cells) - first)
 
 
 def _file_stems(images: Dataset) -> list[str]:
@@ -101,6 +104,6 @@ def write_own_size(stream: SampleStream, path: Path, out: Path) -> None:
     else:
         stems = _file_stems(_as_first_read(stream))
         for stem, each in zip(stems, _translated(stream, path), strict=True):
-            for number, sample in enumerate(each.samples):
-                variant = f"-{number}" if stream.total > len(stems) else ""
+            for number, (sample, seed) in enumerate(each.samples):
+                variant = f"-{number}" * (stream.total > len(stems)) + ("" if seed is None else f"-seed{seed:04d}")
                 write_png(out / f"{stem}{variant}.png", sample, durable=False)

@@ -176,7 +176,7 @@ def test_a_bad_file_is_explained(fastmcl, old, new, message):
 
 
 def test_the_docs_example_is_valid():
-    (example,) = re.findall(r"```toml\n(.*?)```", (BENCH.parent / "docs/papers.md").read_text("utf-8"), re.DOTALL)
+    (example,) = re.findall(r"```toml\n(.*?)```", (BENCH.parent / "docs/sweeps.md").read_text("utf-8"), re.DOTALL)
     Path("mine.toml").write_text(example)
     assert [row.config(0).model.heads for row in reproduction("mine.toml", "heads").rows] == [1, 5, 10, 20]
 

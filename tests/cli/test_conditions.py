@@ -60,7 +60,7 @@ def test_translation_in_both_directions(fastmcl, train):
             error = np.abs(np.load("a.npy") - expected_samples(image.repeat(3, 0), reverse=reverse)).max()
             assert (error <= 1) == (reverse == bool(flags))
     fastmcl("sample", "run", "--input", "mine.png", "--count", 2, "--out", "folder")
-    assert sorted(path.name for path in Path("folder").iterdir()) == ["000000-mine-0.png", "000000-mine-1.png"]
+    assert sorted(path.name for path in Path("folder").iterdir()) == ["mine-0.png", "mine-1.png"]
     fastmcl("sample", "run", "--input", "mine.png", "--out", "a.png")
     sheet = np.asarray(Image.open("a.png"))
     assert sheet.shape == (32, 9 * 33 - 1) and np.array_equal(sheet[:, :32], image[0, ..., 0])

@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import tracemalloc
 from html.parser import HTMLParser
@@ -19,6 +21,7 @@ from fastmcl.evaluation import features as features_module
 from fastmcl.evaluation import scorer as scorer_module
 from fastmcl.evaluation.features import Features, load_features
 from fastmcl.evaluation.scorer import Scorer
+from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder
 from helpers.commands import blobs, last_checkpoint, settings
@@ -173,7 +176,8 @@ def test_the_report_compares_runs_and_keeps_names_as_text(fastmcl, tiny):
         "modes covered",
         "Each head's share",
         "step 6",
-        "head 0 on top",
+        "real, head 0",
+        "generated, head 0",
     )
     assert all(any(part in caption for caption in page.images) for part in expected)
     assert "is not a run" in fastmcl("report", "absent", status=2).err
@@ -228,3 +232,25 @@ def test_a_distance_from_no_more_samples_than_features_comes_with_a_warning(fast
         assert ("64 samples are too few for 64 features" in err) == (samples != data)
     assert "40 samples are too few for 256" in fastmcl("train", *tiny, "--out", "run", "--steps", 1, *SCORED).err
     assert "40 samples are too few for 256" in fastmcl("eval", "run").err
+
+
+def test_the_report_shows_each_heads_own_real_and_generated_images(fastmcl, tiny):
+    def first_image(description):
+        content = base64.b64decode(page.images[description].partition(",")[2])
+        return np.asarray(Image.open(io.BytesIO(content)))[:16, :16, None]
+
+    fastmcl("train", *tiny, "--out", "run", "--steps", 2, "--set", "model.heads=3")
+    fastmcl("report", "run")
+    page, real = Page("run/report.html"), np.load("blobs.npz")["images"]
+    trained = TrainedRun.open("run")
+    experts = trained.real_experts(real, None, np.arange(len(real)))
+    assert len(set(experts)) > 1
+    for head in set(experts):
+        assert np.array_equal(first_image(f"real, head {head}"), real[experts == head][0])
+        assert f"head {head}: {np.mean(experts == head):.1%} of the data" in page.text
+    drawn = np.concatenate([*trained.generate(1, 0)])
+    assert np.array_equal(first_image(f"generated, head {trained.experts(drawn)[0]}"), drawn[0])
+
+    Path("blobs.npz").unlink()
+    assert "real images are left out" in fastmcl("report", "run").err
+    assert {name.partition(",")[0] for name in Page("run/report.html").images if ", head" in name} == {"generated"}

@@ -134,7 +134,7 @@ def test_each_phase_draws_the_data_and_then_the_target():
 @pytest.mark.parametrize("flip", [False, True])
 def test_crops_are_every_window_of_their_own_picture_and_nothing_else(flip):
     pictures = torch.arange(200, dtype=torch.uint8).view(2, 5, 5, 4)
-    crops = RandomCrops(5, 4, flip, torch.device("cpu"))(pictures.repeat(100, 1, 1, 1))
+    crops = RandomCrops((5, 5), (4, 4), flip, torch.device("cpu"))(pictures.repeat(100, 1, 1, 1))
     for number, picture in enumerate(pictures):
         windows = [picture[top : top + 4, left : left + 4] for top in (0, 1) for left in (0, 1)]
         windows += [window.flip(1) for window in windows] if flip else []

@@ -1,4 +1,4 @@
-"""The form of a file of experiments, which docs/papers.md describes, and reading one."""
+"""The form of a file of experiments, which docs/sweeps.md describes, and reading one."""
 
 import tomllib
 from importlib.resources import files
