@@ -1,8 +1,9 @@
-"""The scores of `quick` in docs/results.md, by two networks that took no part in training.
+"""The scores of `quick`, `paired` and `upscale` in docs/results.md, by two networks that took no part in training.
 
     python bench/judge.py RUN...
 
-Each compares 1,000 samples with the run's first 2,000 images, at 112 px in bf16.
+Each compares 1,000 samples with the run's first 2,000 images, at 112 px in bf16. For paired images, it compares the
+held-out outputs, and their inputs, with their targets.
 
     distance  the Fréchet distance
     coverage  the share of real images that have a sample nearer than their 20th real neighbour
@@ -19,7 +20,10 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 import fastmcl
-from fastmcl.tasks.real_data import load_real_data
+from fastmcl.evaluation.pair_scores import pair_scores
+from fastmcl.inference.generator import TrainedRun
+from fastmcl.inference.write import comparable
+from fastmcl.tasks.conditions import picker
 
 JUDGES = ("resnet50.a1_in1k", "inception_v3.tv_in1k")
 
@@ -46,10 +50,24 @@ def scores(real: Tensor, generated: Tensor) -> str:
     return f"distance {distance:.1f}, coverage {covered.float().mean():.2f}, apart {apart:.2f}"
 
 
+def main(path: str) -> None:
+    trained = TrainedRun.open(path)
+    dataset = trained.load_dataset().scored
+    real = dataset.array[:2000]
+    if trained.condition.has_pairs:
+        inputs = dataset.columns["sources"][:]
+        outputs = np.concatenate([*trained.generate(len(inputs), 0, picker(inputs))])
+        judged = {"outputs": outputs, "inputs": comparable(inputs, real.shape[1:])}
+        print(f"{path}: {', '.join(f'{name} {value:.2f}' for name, value in pair_scores(trained, dataset, 0).items())}")
+    else:
+        judged = {"samples": fastmcl.open_run(path).sample(1000)}
+    for name in JUDGES:
+        judge = timm.create_model(name, pretrained=True, num_classes=0).eval().bfloat16()
+        expected = features(judge, real)
+        for what, images in judged.items():
+            print(f"{path}, {what}, {name}: {scores(expected, features(judge, images))}")
+
+
 if __name__ == "__main__":
     for path in sys.argv[1:]:
-        run = fastmcl.open_run(path)
-        sides = load_real_data(run.config).array[:2000], run.sample(1000)
-        for name in JUDGES:
-            judge = timm.create_model(name, pretrained=True, num_classes=0).eval().bfloat16()
-            print(f"{path}, {name}: {scores(*(features(judge, side) for side in sides))}")
+        main(path)
