@@ -1,6 +1,7 @@
 """Datasets in which each image has the input that it is to be made from."""
 
 import hashlib
+import math
 import unicodedata
 from collections import Counter
 from contextlib import suppress
@@ -23,8 +24,10 @@ from fastmcl.data.report import LoadReport, Progress, check_skipped
 from fastmcl.errors import UserError
 
 PROPORTION_TOLERANCE = 0.02
+NARROWEST_SIDE_BY_SIDE = 1.8
 MOST_HELD_OUT = 1000
-MOST_TILES_ACROSS = 4
+TILED_PIXELS, FEWEST_TILES_ACROSS = 2**27, 4
+"""Large photos are covered in part: a few give many tiles each, and many give a few."""
 
 
 class Selected:
@@ -118,7 +121,12 @@ def load_pairs(data: DataSettings, inputs: DataSettings, input_side: str, progre
             for side, is_right in ((inputs, input_side == "right"), (data, input_side == "left"))
         )
         sources, targets = halves
-        return _matched(sources, targets, None, data.max_skipped)
+        pairs = _matched(sources, targets, None, data.max_skipped)
+        pairs.report.add("halves", f"the {input_side} half of each image is its input, and the other its target")
+        if np.median(_proportions(data, data.path)) < NARROWEST_SIDE_BY_SIDE:
+            advice = "if they are not two side by side, give --target or data.target_key"
+            pairs.report.warnings.append(f"the images are cut in half, though they are not wide; {advice}")
+        return pairs
     sides = (
         (inputs, data.path),
         (data.model_copy(update={"key": data.target_key or data.key}), data.target or data.path),
@@ -130,7 +138,9 @@ def load_pairs(data: DataSettings, inputs: DataSettings, input_side: str, progre
 def load_tiles(data: DataSettings, factor: int, progress: Progress) -> Dataset:
     """Tiles of the photos at their own resolution. Each one's input is the tile made `factor` times smaller."""
     channels, height, width = data.image_shape
-    count = min(max(round(typical_side(data.path, data) / min(height, width)), 1), MOST_TILES_ACROSS) ** 2
+    affordable = math.isqrt(TILED_PIXELS // (height * width * max(len(reader_of(data, data.path)), 1)))
+    fitting = max(round(typical_side(data.path, data) / min(height, width)), 1)
+    count = min(fitting, max(affordable, FEWEST_TILES_ACROSS)) ** 2
     strips = load_dataset(data, spec=Tiles(count * height, width, channels, count=count), progress=progress)
     tiles = strips.array.reshape(-1, height, width, channels)
     names = strips.names or [f"row {row}" for row in strips.source_rows()]

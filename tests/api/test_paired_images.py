@@ -84,6 +84,8 @@ def test_the_halves_of_a_file_are_a_pair(side):
     save(Image.fromarray(np.hstack(halves)), "both/0.png")
     pairs = loaded(data_path="both", paired_input_side=side)
     assert (np.stack([pairs.conditions[0], pairs.array[0]]) == halves[:: 1 if side == "left" else -1]).all()
+    assert "give --target" not in str(pairs.report.warnings)
+    assert "give --target" in loaded(data_path=pairs_in(".")["target"]).report.warnings[0]
 
 
 def test_two_columns_are_a_pair():
@@ -99,6 +101,13 @@ def test_tiles_keep_the_photos_resolution_and_a_photo_is_held_out_whole():
     pairs = loaded("upscale", data_path="photos", upscale_held_out=0.25)
     assert (len(pairs), len(pairs.held_out)) == (12, 4) and not set(pairs.names) & set(pairs.held_out.names)
     assert (pairs.array[1] == np.asarray(Image.open(f"photos/{pairs.names[1]}"))[:32, 32:]).all()
+
+
+@pytest.mark.parametrize(("budget", "count"), [(2**27, 36), (2**10, 16)])
+def test_a_few_large_photos_are_covered_whole(budget, count, monkeypatch):
+    monkeypatch.setattr("fastmcl.data.pairs.TILED_PIXELS", budget)
+    save(photo(0, (192, 192)), "photos/0.png")
+    assert len(loaded("upscale", data_path="photos")) == count
 
 
 def test_both_sides_get_the_same_crop_and_flip():
