@@ -11,9 +11,7 @@ import torch
 from fastmcl.config.load import toml_value
 from fastmcl.config.local_paths import without_local_paths, without_path
 from fastmcl.config.resolve import build_config
-from fastmcl.data.old_runs import is_same_data
 from fastmcl.errors import UserError
-from fastmcl.evaluation.by_head import clusters_of, generated_by_head, head_names, real_by_head, specialisation_grid
 from fastmcl.evaluation.charts import Line, curves, run_colour, stacked_shares
 from fastmcl.evaluation.kept_scores import KeptScores, owning_run, read_kept
 from fastmcl.evaluation.names import (
@@ -24,21 +22,18 @@ from fastmcl.evaluation.names import (
     named_scores,
     score_names,
 )
-from fastmcl.evaluation.page import figure, figures, image, page
+from fastmcl.evaluation.page import figure, figures, page
+from fastmcl.evaluation.report_heads import each_head
 from fastmcl.files import explaining, require_suffix, write_atomically
 from fastmcl.inference.arguments import AnyPath, Feedback, optional_path, user_path
 from fastmcl.inference.generator import TrainedRun
-from fastmcl.inference.write import grid, png
 from fastmcl.runs.best import ranking_score
-from fastmcl.runs.checkpoint import Checkpoint
 from fastmcl.runs.folder import RunFolder, open_checkpoint
 from fastmcl.runs.outputs import check_output, run_inputs
-from fastmcl.tasks.real_data import fingerprint, load_real_data
 from fastmcl.torch_defaults import torch_defaults
 
 SHARE = "discriminator.share"
 GRIDS_OVER_TIME = 5
-IMAGES_PER_HEAD, HEAD_COLUMNS, FEW_HEADS = 6, 3, 16
 ARROWS = {"lower": " ↓", "higher": " ↑"}
 NOT_PLOTTED = ("modes", "real_components", "class_score_std", "classifier_accuracy")
 
@@ -158,43 +153,11 @@ def _all_scores(runs: list[_Run], warn: Callable[[str], None]) -> str:
     for run in runs:
         for path, kept in read_kept(run.folder, warn).items():
             comparable.setdefault(kept.comparison(), []).append((run, path, kept))
-    content = "<p>An arrow points the better way.</p>" * bool(comparable) + "".join(
-        map(_comparison, comparable.values())
-    )
+    content = "".join(map(_comparison, comparable.values()))
+    content += "<p>An arrow points the better way.</p>" if content else ""
     if logged := _curves(runs, _scores):
         content += f"<h3>During training</h3>{_legend(runs)}{figures(logged)}"
     return content or "<p>None yet. Run <code>fastmcl eval</code>, or train with <code>eval.every</code> set.</p>"
-
-
-def _real_by_head(trained: TrainedRun, checkpoint: Checkpoint, count: int) -> tuple[np.ndarray, np.ndarray] | None:
-    try:
-        if (clusters := clusters_of(checkpoint)) is None:
-            dataset = trained.load_dataset()
-        else:  # They number the rows that training had.
-            dataset = load_real_data(trained.config)
-            if not is_same_data(checkpoint.data, fingerprint(trained.config, dataset), dataset):
-                raise UserError("the data has changed since the run was trained")
-        return real_by_head(trained, dataset, clusters, count)
-    except UserError as error:
-        trained.feedback.warn(f"the heads' real images are left out: {error}")
-        return None
-
-
-def _each_head(checkpoint: Checkpoint, trained: TrainedRun) -> str:
-    if trained.shapes.are_points:
-        return figures([figure(f"Samples by expert at step {trained.step:,}", specialisation_grid(trained))])
-    names = head_names(trained)
-    count = IMAGES_PER_HEAD // (1 if len(names) <= FEW_HEADS else 2)
-    real, generated, blocks = _real_by_head(trained, checkpoint, count), generated_by_head(trained, count), []
-    for head, name in enumerate(names):
-        sides = (
-            {"generated": generated[head]} if real is None else {"real": real[0][head], "generated": generated[head]}
-        )
-        caption = f"head {name}" + ("" if real is None else f": {real[1][head]:.1%} of the data")
-        images = "".join(image(f"{side}, head {name}", png(grid(x, HEAD_COLUMNS))) for side, x in sides.items())
-        blocks.append(f'<figure class="head"><figcaption>{escape(caption)}</figcaption><div>{images}</div></figure>')
-    shown = "generated images" if real is None else "real images on the left, and its generated ones on the right"
-    return f"<p>At step {trained.step:,}, each head's {shown}. Grey is where too few were found.</p>{figures(blocks)}"
 
 
 def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
@@ -207,7 +170,7 @@ def _heads(run: _Run, device: torch.device, warn: Callable[[str], None]) -> str:
         content = figures([figure("Each head's share of the real samples", shares)])
     try:
         checkpoint = open_checkpoint(run.folder.path, warn)
-        return content + _each_head(checkpoint, TrainedRun(checkpoint, device, Feedback(warn)))
+        return content + each_head(checkpoint, TrainedRun(checkpoint, device, Feedback(warn)))
     except UserError as error:
         warn(f"no specialisation grid: {error}")
         return f"{content}<p>No specialisation grid could be drawn.</p>"
