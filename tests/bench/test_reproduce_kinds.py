@@ -39,8 +39,8 @@ def scores(row):
 
 
 def test_the_ring_with_its_heads_and_shares(reproduce):
-    (row,) = reproduce("mcl-gan", "figure-4", {"model.width": 4}, "--variant", "no L1")
-    assert list(row["pictures"]) == ["heads", "shares"] and scores(row)["modes"] == 8
+    rows = reproduce("mcl-gan", "figure-4", {"model.width": 4}, "--variant", "no L1")
+    assert [(list(row["pictures"]), scores(row)["modes"]) for row in rows] == [(["heads", "shares"], 8)] * 2
 
 
 def test_the_lcnn_papers_curves_and_sheets(reproduce, data_for):
