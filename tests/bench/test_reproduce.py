@@ -70,6 +70,15 @@ def test_tables_share_their_runs_and_variants_do_not():
     assert names("table-6", sets=["cat-to-dog"]) == names("table-6", sets=["dog-to-cat"])
 
 
+def test_a_variant_has_its_own_seeds_and_settings_at_a_scale(fastmcl):
+    Path("mine.toml").write_text(
+        MINE + 'variants.brief = { preset = "ring", reduced = { seeds = 1, train.steps = 2 } }'
+    )
+    out = fastmcl("reproduce", "mine.toml", "quick", "--variant", "many", "--variant", "brief").out
+    steps = [[run["scores"]["step"] for run in row["runs"]] for row in results("mine-quick-reduced")["rows"]]
+    assert steps == [[6, 6], [6, 6], [2]] and "Up to 2 seeds" in out
+
+
 def test_it_stops_continues_and_reports_each_figure_beside_the_papers(fastmcl, monkeypatch):
     Path("mine.toml").write_text(MINE)
     step, taken = Engine.step, []

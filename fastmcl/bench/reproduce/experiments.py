@@ -66,7 +66,7 @@ class Setup(_WithScales):
     """Score against this part of the data, and not the part that was trained on."""
 
 
-class Variant(_WithSettings):
+class Variant(_WithScales):
     preset: str = ""
     sets: list[str] | None = None
     """By default all of the experiment's."""

@@ -98,14 +98,14 @@ def _swept(label: str, variant: Variant) -> Iterator[tuple[str, dict[str, Any]]]
             for key, value in without_local_paths(swept).items()
         }
         suffix = "".join(f", {key.split('.')[-1]} = {toml_value(value)}" for key, value in shown.items())
-        yield (label + suffix.replace('"', "")).removeprefix(", "), variant.settings | swept
+        yield (label + suffix.replace('"', "")).removeprefix(", "), swept
 
 
-def _at_scale(scale: str, setup: Setup, experiment: Experiment) -> tuple[dict[str, Any], int]:
-    """The settings that all of a set's variants have, and how many seeds."""
+def _at_scale(scale: str, *tables: Setup | Experiment | Variant) -> tuple[dict[str, Any], int]:
+    """The settings, and how many seeds. Later tables win."""
     settings: dict[str, Any] = {}
     seeds = 1
-    for table in (setup, experiment):
+    for table in tables:
         settings |= table.settings
         if scaled := table.at(scale):
             settings |= scaled.settings
@@ -132,15 +132,15 @@ def plan_rows(found: Experiments, name: str, choices: Choices) -> list[Row]:
         setup, variant = setups[each], experiment.variants[label]
         if variant.sets is not None and each not in variant.sets:
             continue
-        shared, count = _at_scale(choices.scale, setup, experiment)
+        shared, count = _at_scale(choices.scale, setup, experiment, variant)
         seeds = range(choices.first_seed, choices.first_seed + (0 if variant.quoted else choices.seeds or count))
         runs += max(len(seeds), 1) * math.prod(map(len, flatten(variant.sweep).values()))
         if runs > MAX_RUNS:
             raise UserError(f"{name} asks for more than {MAX_RUNS:,} runs")
         given = {key: by_name[data_names[each]] for key, by_name in paths.items() if data_names[each] in by_name}
         paper = dict(zip(experiment.scores, variant.paper.get(each, ()), strict=False))
-        for shown, own in _swept(label, variant):
-            settings = shared | own | dict(choices.settings) | given
+        for shown, swept in _swept(label, variant):
+            settings = shared | swept | dict(choices.settings) | given
             rows.append(Row(each, shown, setup, paper, variant.preset or setup.preset, settings, seeds))
     if not any(row.seeds for row in rows):
         raise UserError(f"none of the chosen variants of {name} has a run on the chosen sets")

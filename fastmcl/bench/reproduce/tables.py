@@ -72,7 +72,8 @@ def method_line(rows: list[dict[str, Any]]) -> str:
     shared = [key for key in first if all(row["settings"].get(key) == first[key] for row in run_rows)]
     parts = [*dict.fromkeys(row["preset"] for row in run_rows), *(f"{key}={toml_value(first[key])}" for key in shared)]
     quoted = ("`" + " ".join(part.replace("`", "'").split()) + "`" for part in parts)
-    return f"{counted(len(seeds), 'seed')} from {seeds[0]}, {', '.join(quoted)}."
+    up_to = "Up to " * any(len(row["runs"]) < len(seeds) for row in run_rows)
+    return f"{up_to}{counted(len(seeds), 'seed')} from {seeds[0]}, {', '.join(quoted)}."
 
 
 def caveats(results: Results) -> list[str]:
