@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from fastmcl.cli.bench import last_results
-from fastmcl.cli.options import Assignments, JsonFile, Plugins
+from fastmcl.cli.options import Assignments, JsonFile, Plugins, TrainingDevice
 from fastmcl.errors import FastmclError
 
 
@@ -24,7 +24,7 @@ def check(
     source: Annotated[str, Argument(metavar="[PRESET|FILE.toml]", help="What you are about to train.")] = "benchmark",
     nproc: Annotated[int, Option(min=1, help="Also check that this many ranks agree.")] = 1,
     assignments: Assignments = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    device: TrainingDevice = None,
     json_file: JsonFile = None,
     plugin: Plugins = None,
 ) -> None:

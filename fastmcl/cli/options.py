@@ -14,6 +14,7 @@ from fastmcl.files import explaining, write_atomically
 from fastmcl.plugins import load_plugin
 
 LARGEST_RESULTS = 2**26
+DEVICES = "auto, cpu, cuda, cuda:N or mps."
 
 
 def _holds_json(path: Path) -> bool:
@@ -37,6 +38,12 @@ def _checked_json_file(path: Path | None) -> Path | None:
     return path
 
 
+def _checked_minutes(minutes: float | None) -> float | None:
+    if minutes == 0:  # As a setting, 0 means no limit.
+        raise UserError("--minutes must be above 0")
+    return minutes
+
+
 def _loaded_plugins(names: list[str] | None) -> list[str] | None:
     for name in names or []:
         load_plugin(name)
@@ -53,7 +60,11 @@ Reading = Annotated[
 RunPath = Annotated[
     Path, Argument(metavar="RUN", help="A run, a checkpoint, an exported folder, hf://USER/NAME or an NVIDIA .pkl.")
 ]
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
+Data = Annotated[str | None, Option(metavar="PATH", help="A folder, an archive or a file of arrays.")]
+Target = Annotated[str | None, Option(metavar="PATH", help="For paired or translation: the images to make.")]
+Minutes = Annotated[float | None, Option(callback=_checked_minutes, help="Take as many steps as fit in this time.")]
+Device = Annotated[str, Option(help=DEVICES)]
+TrainingDevice = Annotated[str | None, Option(help=DEVICES)]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Seed of the noise.")]
 Step = Annotated[int | None, Option(min=1, help="An earlier step that the run has kept; by default its last.")]
 Reverse = Annotated[bool, Option("--reverse", help="For translation: from the target back to the data.")]

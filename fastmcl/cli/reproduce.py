@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from fastmcl.cli.options import Assignments, JsonFile, Plugins, write_json
-from fastmcl.errors import UserError
+from fastmcl.cli.options import Assignments, Data, JsonFile, Minutes, Plugins, Target, TrainingDevice, write_json
 
 if TYPE_CHECKING:
     from fastmcl.bench.reproduce.run import Reproduction
@@ -96,7 +95,7 @@ def reproduce(
     seeds: Annotated[int | None, Option(min=1, max=1000, help="How many; by default the experiment's.")] = None,
     seed: Annotated[int, Option(min=0, help="The first seed.")] = 0,
     assignments: Assignments = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    device: TrainingDevice = None,
     out: Annotated[Path, Option(file_okay=False, help="Folder for the runs and the results.")] = Path("runs/reproduce"),
     json_file: JsonFile = None,
     plugin: Plugins = None,
@@ -139,17 +138,17 @@ def sweep(
     vary: Annotated[
         list[str] | None, Option(metavar="KEY=A,B", help="A setting's values. Repeat it for every combination.")
     ] = None,
-    data: Annotated[str | None, Option(metavar="PATH", help="A folder, an archive or a file of arrays.")] = None,
-    target: Annotated[str | None, Option(metavar="PATH", help="For paired or translation: the images to make.")] = None,
+    data: Data = None,
+    target: Target = None,
     steps: Annotated[int | None, Option(min=1, help="Of each run.")] = None,
-    minutes: Annotated[float | None, Option(help="Of each run, in the place of --steps.")] = None,
+    minutes: Minutes = None,
     seeds: Annotated[int, Option(min=1, max=1000, help="How many for each combination.")] = 1,
     seed: Annotated[int, Option(min=0, help="The first seed.")] = 0,
     score: Annotated[
         list[str] | None, Option(metavar="NAME", help="One of eval's; by default distance. The first ranks the runs.")
     ] = None,
     assignments: Assignments = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    device: TrainingDevice = None,
     out: Annotated[Path, Option(file_okay=False, help="Folder for the runs and the results.")] = Path("runs/sweep"),
     json_file: JsonFile = None,
     plugin: Plugins = None,
@@ -165,8 +164,6 @@ def sweep(
     from fastmcl.files import unused_name
     from fastmcl.runs.outputs import check_output
 
-    if minutes == 0:
-        raise UserError("--minutes must be above 0")
     flags: dict[str, Any] = {"data.path": data, "data.target": target, "train.steps": steps, "engine.device": device}
     flags["train.minutes"] = 0.0 if steps and not minutes else minutes
     settings = parse_assignments(assignments or []) | {key: value for key, value in flags.items() if value is not None}

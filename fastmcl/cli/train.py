@@ -7,16 +7,15 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from fastmcl.cli.options import Assignments, Plugins
-from fastmcl.errors import UserError
+from fastmcl.cli.options import Assignments, Data, Minutes, Plugins, Target, TrainingDevice
 
 
 def train(
     source: Annotated[
         str | None, Argument(metavar="[PRESET|FILE.toml]", help="See `fastmcl presets`. With --data alone, quick.")
     ] = None,
-    data: Annotated[str | None, Option(metavar="PATH", help="A folder, an archive or a file of arrays.")] = None,
-    target: Annotated[str | None, Option(metavar="PATH", help="For paired or translation: the images to make.")] = None,
+    data: Data = None,
+    target: Target = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run's new folder; by default under runs/.")] = None,
     resume: Annotated[
         Path | None, Option(metavar="RUN", help="Continue RUN; given a preset, start it if absent.")
@@ -25,9 +24,9 @@ def train(
         str | None, Option(metavar="RUN", help="Start from another run, a shared model or an NVIDIA StyleGAN2 .pkl.")
     ] = None,
     steps: Annotated[int | None, Option(help="The step to stop at.")] = None,
-    minutes: Annotated[float | None, Option(help="Take as many steps as fit in this time.")] = None,
+    minutes: Minutes = None,
     seed: Annotated[int | None, Option(help="Seed of the weights, the data's order and the noise.")] = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    device: TrainingDevice = None,
     assignments: Assignments = None,
     nproc: Annotated[int, Option(min=1, help="Ranks to start on this node, one a GPU.")] = 1,
     profile: Annotated[bool, Option("--profile", help="First show where a step's time goes.")] = False,
@@ -40,8 +39,6 @@ def train(
     from fastmcl.config.load import parse_assignments
     from fastmcl.distributed.ranks import launched_by_torchrun
 
-    if minutes == 0:
-        raise UserError("--minutes must be above 0")
     flags = {
         "train.init_from": init_from,
         "train.steps": steps,

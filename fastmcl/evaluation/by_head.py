@@ -47,11 +47,9 @@ def real_by_head(
     if clusters is not None:
         rows, heads = np.arange(len(clusters)), clusters
     else:
-        dataset, condition = dataset.scored, trained.condition
+        dataset = dataset.scored
         rows = spread(np.arange(len(dataset)), MOST_REAL)
-        heads = trained.real_experts(
-            dataset.array, condition.of_dataset(dataset) if condition.is_aligned else None, rows
-        )
+        heads = trained.real_experts(dataset, rows)
     own = [rows[heads == head] for head in range(trained.config.model.heads)]
     shown = {head: spread(each, count) for head, each in enumerate(own) if len(each)}
     judged = ((dataset.array[taken], np.full(len(taken), head)) for head, taken in shown.items())

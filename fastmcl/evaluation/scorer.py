@@ -217,10 +217,6 @@ class Scorer:
         own = picker(trained.condition.of_dataset(self._real), seed=self._seed)
         return own or trained.condition.draw(trained, self._seed)
 
-    def _real_experts(self, trained: TrainedRun, rows: np.ndarray) -> np.ndarray:
-        conditions = trained.condition.of_dataset(self._real) if trained.condition.is_aligned else None
-        return trained.real_experts(self._real.array, conditions, rows)
-
     def score_run(self, trained: TrainedRun) -> dict[str, Any]:
         pick = self.conditions(trained)
         count = len(self._chosen) if trained.condition.has_pairs else self._count  # An input has one output.
@@ -233,7 +229,7 @@ class Scorer:
             rows = np.concatenate([*map(self._rows, trained.generate(2 * pairs, self._seed, in_pairs(pick)))])
             scores["diversity"] = float(np.linalg.norm(rows[::2] - rows[1::2], axis=1).mean())
         if trained.heads is not None:
-            experts = self._real_experts(trained, self._chosen)
+            experts = trained.real_experts(self._real, self._chosen)
             scores["heads_in_use"] = trained.heads - len(dead_heads(np.bincount(experts, minlength=trained.heads)))
             if self._real.labels is not None:
                 scores["purity"] = purity(experts, self._real.labels[self._chosen])
@@ -244,7 +240,7 @@ class Scorer:
         for batch in trained.generate(min(self._count, trained.batch), self._seed, self.conditions(trained)):
             self._features(batch)
         if trained.heads is not None:
-            self._real_experts(trained, self._chosen[: trained.batch])
+            trained.real_experts(self._real, self._chosen[: trained.batch])
 
 
 def features_for(config: Config, device: torch.device) -> Features:

@@ -198,11 +198,12 @@ class TrainedRun:
             self._generated_assigner = self._assigner(self._generated_like_training, self.config.train.latent_batch)
         return self._generated_assigner(self._judged(Batch(samples, conditions), self.batch))
 
-    def real_experts(self, real: np.ndarray, labels: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
-        """The best head of each of these rows of a dataset. Pass the whole dataset, whose statistics it needs."""
+    def real_experts(self, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+        """The best head of each of these rows. Pass the whole dataset, whose statistics it needs."""
+        real, conditions = dataset.array, self.condition.of_dataset(dataset) if self.condition.is_aligned else None
 
         def take(chosen: np.ndarray) -> Batch:
-            taken = Batch(real, labels).take(chosen)
+            taken = Batch(real, conditions).take(chosen)
             release_pages(real)
             return taken
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from fastmcl.config.resolve import load_config
 from fastmcl.data.builtin import RING_CENTRES, RING_SIGMA, ring_points
+from fastmcl.data.dataset import Dataset
 from fastmcl.display.progress import Display
 from fastmcl.engine.engine import Engine
 from fastmcl.inference.generator import TrainedRun
@@ -74,7 +75,7 @@ def test_the_ring_finds_all_its_modes(fastmcl):
 
     # One head can find every mode too, so the heads must also have taken a mode each.
     points = ring_points(per_mode=100)
-    experts = TrainedRun.open("run").real_experts(points, None, np.arange(len(points)))
+    experts = TrainedRun.open("run").real_experts(Dataset({"points": points}), np.arange(len(points)))
     modes = np.linalg.norm(points[:, None] - RING_CENTRES, axis=2).argmin(axis=1)
     shares = np.stack([np.bincount(experts[modes == mode], minlength=8) / 100 for mode in range(8)])
     assert sorted(shares.argmax(axis=1)) == list(range(8)) and shares.max(axis=1).min() >= 0.9

@@ -243,7 +243,7 @@ def test_the_report_shows_each_heads_own_real_and_generated_images(fastmcl, tiny
     fastmcl("report", "run")
     page, real = Page("run/report.html"), np.load("blobs.npz")["images"]
     trained = TrainedRun.open("run")
-    experts = trained.real_experts(real, None, np.arange(len(real)))
+    experts = trained.real_experts(Dataset({"images": real}), np.arange(len(real)))
     assert len(set(experts)) > 1
     for head in set(experts):
         assert np.array_equal(first_image(f"real, head {head}"), real[experts == head][0])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from fastmcl.data.dataset import Dataset
 from fastmcl.data.normalise import to_network
 from fastmcl.inference.generator import TrainedRun
 from fastmcl.runs.checkpoint import Checkpoint
@@ -36,7 +37,7 @@ def test_real_and_generated_samples_get_the_heads_that_training_gives_them(fastm
     checkpoint = Checkpoint.load(last_checkpoint(Path("run")))
     trained = TrainedRun(checkpoint)
     generated = np.concatenate([*trained.generate(512, 0)])
-    found = trained.real_experts(real, None, np.arange(512)), trained.experts(generated)
+    found = trained.real_experts(Dataset({"images": real}), np.arange(512)), trained.experts(generated)
     for samples, experts in zip((real, generated), found, strict=True):
         expected = as_training_assigns(checkpoint, samples, 64)
         by_running_statistics = as_training_assigns(checkpoint, samples, 64, training=False)
