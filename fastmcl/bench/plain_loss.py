@@ -21,8 +21,12 @@ def plain_logits(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     return linear(rows, weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype)).float()
 
 
+def _rows(values: Tensor, config: LossConfig) -> int:
+    return 1 if config.reduction == "sum" else len(values)
+
+
 def _reduced(values: Tensor, config: LossConfig) -> Tensor:
-    return values.mean() if config.reduction == "mean" else values.sum()
+    return values.mean() if config.reduction == "mean" else values.sum() / _rows(values, config)
 
 
 def _by_row(labels: Tensor, s: Tensor) -> Tensor:
@@ -45,7 +49,7 @@ def _expert_terms(
     if not config.alpha:
         return expert, expert, chosen
     others = soft_loss(s, config.kind).scatter(1, chosen, 0.0).sum()
-    return expert, expert + others * (config.alpha / (len(s) if config.reduction == "mean" else 1)), chosen
+    return expert, expert + others * (config.alpha / _rows(s, config)), chosen
 
 
 def _log_share(s: Tensor, tau: float) -> Tensor:
@@ -78,7 +82,7 @@ def plain_discriminator_loss(
             fractions = torch.zeros_like(real).scatter_(1, chosen, 1.0).sum(0) / chosen.numel()
             loss = loss + (heads * (fractions * log_q.exp()).sum() - 1) * config.beta_load
     if config.gamma:
-        loss = loss + real.sigmoid().sum() * (config.gamma / (len(real) if config.reduction == "mean" else 1))
+        loss = loss + real.sigmoid().sum() * (config.gamma / _rows(real, config))
     for logits, weight in ((real, config.lcnn_real), (fake, config.lcnn_fake)):
         if weight:
             loss = loss + _reduced(logits.square(), config) * (weight * lcnn_scale)

@@ -95,7 +95,7 @@ class LossSettings(Section):
     lcnn_fake: Adjustable[Weight] = LossConfig.lcnn_fake
     """Weight of the generated samples' squared logits."""
     reduction: Reduction = LossConfig.reduction
-    """Average the terms over the samples, or add them up."""
+    """Average over samples and heads, over samples alone, or add up."""
     own: Adjustable[Probability] = LossConfig.own
     """Where a generated sample is drawn for one head: the share of its weight that goes to that head."""
 

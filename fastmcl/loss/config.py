@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Literal, get_args
 
 Kind = Literal["bce", "lsgan", "hinge"]
-Reduction = Literal["mean", "sum"]
+Reduction = Literal["mean", "batchmean", "sum"]
 Backend = Literal["auto", "triton", "torch"]
 
 MAX_HEADS = 256

@@ -48,7 +48,7 @@ def run_forward(
     kind: str,
     generator: bool,
     experts: int,
-    mean: bool,
+    reduction: str,
     own: float,
     tau: float,
     term_weights: list[float],
@@ -74,7 +74,7 @@ def run_forward(
             kind=kind,
             generator=generator,
             experts=experts,
-            mean=mean,
+            reduction=reduction,
             tau=tau,
             own=own,
             labels=labels,
@@ -236,7 +236,7 @@ def fused_loss(
     tensors = [x for x in inputs if x is not None]
     settings = (
         [x is not None for x in inputs], labels, fake_labels, balance_tensor, lcnn_tensor,
-        config.kind, generator, config.experts, config.reduction == "mean", config.own, config.tau,
+        config.kind, generator, config.experts, config.reduction, config.own, config.tau,
         [config.alpha, beta * balance_float, config.gamma, *lcnn, beta_load],
     )  # fmt: skip
     flat = _EagerLoss.apply(settings, *tensors) if _is_plain_eager(tensors[0]) else loss_op(tensors, *settings)

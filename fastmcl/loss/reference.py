@@ -95,7 +95,10 @@ def load(counts: Tensor, log_share: Tensor) -> Tensor:
 
 
 def _reduce(values: Tensor, divisor: int, config: LossConfig) -> Tensor:
-    return values.sum() / divisor if config.reduction == "mean" else values.sum()
+    """`divisor` is that of "mean"."""
+    if config.reduction == "sum":
+        return values.sum()
+    return values.sum() / (divisor if config.reduction == "mean" else values.shape[0])
 
 
 def _weighted_by(weight: float, s: Tensor) -> Tensor:

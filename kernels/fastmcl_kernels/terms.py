@@ -54,7 +54,7 @@ FEW_CELLS = 4096
 
 
 class Factors(NamedTuple):
-    """What turns a map's sums into means (1.0 under `reduction="sum"`), and how a labelled fake's weight is split."""
+    """What the reduction multiplies a map's sums by, and how a labelled fake's weight is split."""
 
     per_expert: float
     per_ranked_row: float
@@ -258,10 +258,10 @@ def _projected(rows: Rows, logits: Tensor, first_row: int) -> Rows:
     return Rows(logits[0, first_row:], Layout(rows.layout.rows, positions, positions * heads, 1, heads))
 
 
-def _factors(ranked_rows: int, plain_rows: int, heads: int, experts: int, mean: bool, own: float) -> Factors:
-    if not mean:
-        return Factors(1.0, 1.0, 1.0, 1.0, 1 - own, own)
-    ranked_rows, plain_rows = max(ranked_rows, 1), max(plain_rows, 1)
+def _factors(ranked_rows: int, plain_rows: int, heads: int, experts: int, reduction: str, own: float) -> Factors:
+    ranked_rows, plain_rows = (1, 1) if reduction == "sum" else (max(ranked_rows, 1), max(plain_rows, 1))
+    if reduction != "mean":
+        heads = experts = 1
     per_ranked = 1 / (ranked_rows * experts), 1 / ranked_rows, 1 / (ranked_rows * heads)
     return Factors(*per_ranked, 1 / (plain_rows * heads), 1 - own, own * heads)
 
@@ -275,7 +275,7 @@ def launch_terms(
     kind: str,
     generator: bool,
     experts: int,
-    mean: bool,
+    reduction: str,
     tau: float,
     own: float,
     labels: Tensor | None,
@@ -323,7 +323,7 @@ def launch_terms(
         job = TermsJob(
             Grid.after(jobs, programs), ranked, plain, rows * heads,
             or_absent(bias), 0 if bias is None else bias.stride(0),
-            _factors(ranked_rows, plain.layout.rows, heads, experts, mean, own),
+            _factors(ranked_rows, plain.layout.rows, heads, experts, reduction, own),
             saved.logit_grads, saved.log_probs if ranked_rows else ABSENT, totals,
             *map(constant, (1 if logits is None else len(logits), ranked_tiles, plain_tiles, block_n)),
         )  # fmt: skip

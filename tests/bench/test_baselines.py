@@ -40,6 +40,7 @@ def weights_after(loop, steps):
         ("gman", {}),
         ("mcl", EVERY_TERM | {"loss.kind": "lsgan"}),
         ("mcl", EVERY_TERM | {"loss.kind": "hinge", "loss.reduction": "sum", "train.accumulate": 2}),
+        ("mcl", EVERY_TERM | {"loss.reduction": "batchmean", "train.accumulate": 2}),
         ("mcl", {"train.assign_by_label": True, "model.spectral_norm": True}),
     ],
 )

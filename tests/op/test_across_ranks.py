@@ -17,6 +17,7 @@ from fastmcl.loss.head_list import MCLHeadList
 CASES = {
     "two experts": {"experts": 2},
     "summed": {"reduction": "sum"},
+    "summed over the heads": {"reduction": "batchmean", "experts": 2},
     "no load": {"beta_load": 0.0},
     "labels": {},
     "fake labels": {},

@@ -54,7 +54,7 @@ def test_odd_shapes_strides_and_settings(seed, side, device):
         kind=rng.choice(["bce", "lsgan", "hinge"]),
         experts=rng.choice([1, 1, min(heads, 40), rng.randint(1, min(heads, 9))]),
         tau=rng.choice([0.1, 1.0, 3.0]),
-        reduction=rng.choice(["mean", "sum"]),
+        reduction=rng.choice(["mean", "batchmean", "sum"]),
         **EVERY_TERM,
     )
     options = {

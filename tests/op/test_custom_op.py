@@ -12,7 +12,7 @@ from fastmcl.loss import fused
 from helpers.losses import EVERY_TERM, assert_close, evaluate, random_inputs
 
 CONFIG = LossConfig(**EVERY_TERM)
-SETTINGS = ("bce", False, 2, True, 0.8, 0.5, [0.3, 0.7, 0.05, 0.02, 0.04, 0.9])
+SETTINGS = ("bce", False, 2, "mean", 0.8, 0.5, [0.3, 0.7, 0.05, 0.02, 0.04, 0.9])
 
 
 @pytest.mark.parametrize("form", ["dense", "channels-last patches", "logits", "fake only", "two maps"])

@@ -21,11 +21,12 @@ def given(side, inputs):
 
 
 @pytest.mark.parametrize("own", [0.0, 0.8, 1.0])
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("reduction", ["mean", "batchmean", "sum"])
 @pytest.mark.parametrize("kind", ["bce", "lsgan", "hinge"])
 def test_the_reference_is_the_formula(kind, reduction, own):
     r, f = (torch.randn(samples, 4, 2, 3, dtype=torch.float64, requires_grad=True) for samples in (5, 7))
-    y, z, reduce = torch.randint(4, (5,)), torch.randint(4, (7,)), getattr(torch, reduction)
+    y, z = torch.randint(4, (5,)), torch.randint(4, (7,))
+    reduce = {"mean": torch.mean, "batchmean": lambda x: x.sum() / (6 * len(x)), "sum": torch.sum}[reduction]
     config = LossConfig(kind=kind, reduction=reduction, own=own, **ONLY_EXPERTS)
     fake = own * reduce(fake_loss(f[range(7), z], kind)) + (1 - own) * reduce(fake_loss(f, kind))
     expected = reduce(real_loss(r[range(5), y], kind)) + fake, reduce(fooling_loss(f[range(7), z], kind))
@@ -45,6 +46,7 @@ def test_the_reference_is_the_formula(kind, reduction, own):
     [
         ("bce", "mean", 1, (), torch.float32),
         ("bce", "sum", 10, (2, 3), torch.bfloat16),
+        ("bce", "batchmean", 10, (2, 3), torch.float32),
         ("lsgan", "mean", 3, (5,), torch.float16),
         ("lsgan", "sum", 256, (), torch.float32),
         ("hinge", "mean", 40, (4, 4), torch.bfloat16),

@@ -79,7 +79,7 @@ def _loss_results(inputs: tuple[Tensor, ...], loss: LossConfig, backend: Backend
     first = discriminator_loss(real, fake, weight, bias, loss, backend=backend)
     second = generator_loss(fake, weight, bias, loss, log_share=first.log_share, backend=backend)
     names = "real gradient", "fake gradient", "weight gradient", "bias gradient"
-    scale = len(fake) if loss.reduction == "mean" else 1  # Or a large batch's gradients would underflow in fp16.
+    scale = 1 if loss.reduction == "sum" else len(fake)  # Or a large batch's gradients would underflow in fp16.
     results = dict(zip(names, torch.autograd.grad(scale * first.loss, leaves), strict=True))
     results |= {"loss": first.loss, "generator's gradient": torch.autograd.grad(scale * second.loss, fake)[0]}
     return {f"{name}, {len(real)} rows": value for name, value in results.items()}
