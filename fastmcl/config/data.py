@@ -96,7 +96,7 @@ class DataSettings(Section):
     max_skipped: Probability = 0.5
     """The fraction of a dataset that may be left out as unreadable, unlabelled or uncaptioned."""
     legacy: bool = False
-    """Read files [as versions 0.1 and 0.2 did](data.md#runs-from-earlier-versions). Their runs have it on, so that they
+    """Read files [as versions 0.1 and 0.2 did](../CHANGELOG.md#030). Their runs have it on, so that they
     resume on the same data."""
 
     @field_validator("channels")

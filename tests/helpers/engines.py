@@ -19,8 +19,14 @@ EVERY_KERNEL = {"loss.backend": "triton"} | {key: True for key in _SWITCHES if k
 """Those that every family takes."""
 NO_KERNELS = {"loss.backend": "torch"} | dict.fromkeys(_SWITCHES, False)
 
-DEFAULT_TERMS = {"loss.beta_g": 1.0, "loss.beta_load": 0.5, "train.ema": 0.999}
-"""What the papers' presets switch off, and the tests must still cover."""
+DEFAULT_TERMS = {
+    "loss.beta_g": 1.0,
+    "loss.beta_load": 0.5,
+    "train.ema": 0.999,
+    "loss.reduction": "mean",
+    "loss.tau": 1.0,
+}
+"""The defaults that the papers' presets change, and the tests must still cover."""
 
 OTHER_MODELS = ["photos", "mnist-conditional", "translation", "text-to-image"]
 EVERYTHING = {"augment.adaptive": True, "augment.probability": 0.5, "penalty.r1": 0.1, "penalty.r1_every": 2}
