@@ -14,6 +14,7 @@ from fastmcl.distributed.stopping import STOP_SIGNALS
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs that tests hang up on would inherit ignoring it.
 pytest.register_assert_rewrite("helpers")
 WITHOUT_BF16 = {name: value for name, value in torch.cpu.get_capabilities().items() if "bf16" not in name}
 
